@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "EDWInferer": "inferers",
+    "PyramidICNet": "networks",
 }
 __all__ = sorted(_HOMES)
 

@@ -1,0 +1,76 @@
+"""A dense transform between two worlds."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .fields import jacobian_determinant
+from .grid import Grid, Image, apply_matrix, lattice, slabs
+from .resampling import pull
+from .sampling import Interpolator
+
+
+@dataclass(frozen=True, eq=False)
+class Mapping:
+    """Takes each point p of `grid` to `p + displacement(p)`. The displacement is (3, X, Y, Z) float32, in RAS mm.
+
+    A registration's forward mapping lies on the fixed grid: it takes fixed points to moving ones, and so it pulls
+    moving images onto the fixed grid.
+    """
+
+    displacement: Tensor
+    grid: Grid
+
+    @classmethod
+    def from_matrix(cls, matrix: np.ndarray, grid: Grid, device: torch.device | str = "cpu") -> "Mapping":
+        """The mapping of a world-to-world matrix."""
+        return cls(lattice((matrix - np.eye(4)) @ grid.affine, grid.shape, torch.device(device)), grid)
+
+    @classmethod
+    def from_field(cls, field: Tensor, grid: Grid, matrix: np.ndarray) -> "Mapping":
+        """A (3, X, Y, Z) field in voxels of `grid`, followed by a world-to-world matrix."""
+        mapping = cls.from_matrix(matrix, grid, field.device)
+        to_mm = field.new_tensor((matrix @ grid.affine)[:3, :3])
+        mapping.displacement.view(3, -1).addmm_(to_mm, field.reshape(3, -1))
+        return mapping
+
+    def to(self, device: torch.device | str) -> "Mapping":
+        return Mapping(self.displacement.to(device), self.grid)
+
+    def pull(self, image: Image, *, nearest: bool = False) -> Image:
+        """`image(p + displacement(p))` on this grid, and zero outside the image, as ITK resamples.
+
+        `nearest` keeps the data type and exact values, as labels need. Otherwise linear, in float32.
+        """
+        device, to_voxel = self.displacement.device, image.grid.to_voxel
+        per_mm = self.displacement.new_tensor(to_voxel[:3, :3])
+
+        def voxels_of(rows: slice) -> Tensor:
+            voxels = lattice(to_voxel @ self.grid.affine, self.grid.shape, device, rows)
+            voxels.view(3, -1).addmm_(per_mm, self.displacement[:, rows].flatten(1))
+            return voxels
+
+        return Image(pull(image.data.to(device), self.grid.shape, voxels_of, nearest), self.grid, image.name)
+
+    def map_points(self, points: np.ndarray, beyond: np.ndarray | None = None) -> np.ndarray:
+        """Where points (N, 3) in RAS mm go. Past the grid's edge the mapping continues like the matrix `beyond`."""
+        world = torch.as_tensor(np.asarray(points, np.float64).T, device=self.displacement.device)
+        voxels = apply_matrix(self.grid.to_voxel, world)
+        mapped = world + Interpolator(self.displacement)(voxels)
+        if beyond is not None:
+            excess = voxels - voxels.clamp(min=0).minimum(voxels.new_tensor(self.grid.shape)[:, None] - 1)
+            mapped += voxels.new_tensor(((beyond - np.eye(4)) @ self.grid.affine)[:3, :3]) @ excess
+        return mapped.T.cpu().numpy()
+
+    def jacobian_determinant(self) -> Tensor:
+        """The volume after the mapping over the volume before it, (X, Y, Z), by central differences."""
+        per_mm = self.displacement.new_tensor(self.grid.to_voxel[:3, :3])
+        result = torch.empty_like(self.displacement[0])
+        for rows in slabs(self.grid.shape, result.device):
+            start = max(rows.start - 1, 0)
+            with_neighbours = self.displacement[:, start : rows.stop + 1]
+            field = (per_mm @ with_neighbours.flatten(1)).view(with_neighbours.shape)
+            result[rows] = jacobian_determinant(field[None])[0, 0, rows.start - start : rows.stop - start]
+        return result

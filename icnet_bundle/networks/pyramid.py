@@ -1,0 +1,142 @@
+"""The default network: a coarse-to-fine ICNet that is inverse-consistent by construction.
+
+Inside, a pair travels as a batch of 2B: all the fixed images, then all the moving ones.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..geometry import compose, integrate, resize_field, warp
+from .blocks import UNet, conv, conv_block
+
+
+def _swapped(both: Tensor) -> Tensor:
+    return both.roll(both.shape[0] // 2, 0)
+
+
+def _neighbours(volume: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each voxel's next and previous value along each axis."""
+    padded = F.pad(volume, [1, 1, 1, 1, 1, 1], mode="replicate")
+    return [
+        (padded[..., 2:, 1:-1, 1:-1], padded[..., :-2, 1:-1, 1:-1]),
+        (padded[..., 1:-1, 2:, 1:-1], padded[..., 1:-1, :-2, 1:-1]),
+        (padded[..., 1:-1, 1:-1, 2:], padded[..., 1:-1, 1:-1, :-2]),
+    ]
+
+
+def _demons(gap: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    """Demons' force between two feature maps (3 channels), and how well each axis is determined (4)."""
+    slopes = [(ahead - behind).mul_(0.5) for ahead, behind in _neighbours(mean)]
+    force = torch.stack([(gap * slope).mean(1) for slope in slopes], 1)
+    slopes.append(gap)
+    energy = torch.stack([part.square().mean(1) for part in slopes], 1)
+    total = energy.sum(1, keepdim=True) + 0.02
+    return 4 * force / total, 2 * energy / total
+
+
+def _laplacian(field: Tensor) -> Tensor:
+    result = -6 * field
+    for ahead, behind in _neighbours(field):
+        result.add_(ahead).add_(behind)
+    return result
+
+
+def _as_input(parts: list[Tensor], like: Tensor) -> Tensor:
+    """Joins channels, with zeros up to the convolution's width, in the type and layout that it runs fastest in."""
+    shape = [parts[0].shape[0], like.shape[1]] + list(parts[0].shape[2:])
+    joined = torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last_3d).zero_()
+    start = 0
+    for part in parts:
+        joined[:, start : start + part.shape[1]] = part
+        start += part.shape[1]
+    return joined
+
+
+class _Step(nn.Module):
+    """Predicts the velocity N(a, b) - N(b, a), of at most `bound` voxels, from two half-way feature maps."""
+
+    def __init__(self, features: int, width: int, depth: int, bound: float) -> None:
+        super().__init__()
+        self.odd = conv(features + 8, width, bias=False)
+        self.even = conv(features + 8, width)
+        self.body = conv_block(*[width] * (depth + 1))
+        self.head = conv(width, 3, bias=False)
+        self.bound = bound
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, features: Tensor, from_middle: Tensor) -> Tensor:
+        fixed, moving = warp(features, from_middle).chunk(2)
+        gap, mean = fixed - moving, fixed.lerp(moving, 0.5)
+        force, certainty = _demons(gap.detach(), mean.detach())
+        to_fixed, to_moving = from_middle.detach().chunk(2)
+        # Odd inputs change sign when the images swap and even ones don't, so both orders share these convolutions.
+        odd = self.odd(_as_input([gap, force, _laplacian(to_fixed - to_moving)], self.odd.weight))
+        even = self.even(_as_input([mean, certainty], self.even.weight))
+        hidden = F.leaky_relu_(torch.cat([even + odd, even - odd]), 0.1)
+        one_order, other_order = (hidden + self.body(hidden)).chunk(2)
+        return self.bound * torch.tanh(self.head(one_order - other_order).to(from_middle.dtype).contiguous() / 8)
+
+
+class _Level(nn.Module):
+    """The steps at one resolution. They update each image's field from the half-way space, and its field back."""
+
+    def __init__(self, channels: int, features: int, steps: int, width: int, depth: int, bound: float) -> None:
+        super().__init__()
+        self.match = conv(channels, features, 1)
+        self.steps = nn.ModuleList([_Step(features, width, depth, bound) for _ in range(steps)])
+
+    def forward(self, encoded: Tensor, from_middle: Tensor, to_middle: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.match(encoded).to(from_middle.dtype)
+        features = features * (features.square().mean(1, keepdim=True) + 1e-3).rsqrt()
+        size = list(features.shape[2:])
+        from_middle, to_middle = resize_field(from_middle, size), resize_field(to_middle, size)
+        for step in self.steps:
+            velocity = step(features, from_middle)
+            update = integrate(torch.cat([velocity, -velocity]), squarings=2)
+            from_middle, to_middle = compose(update, from_middle), compose(to_middle, _swapped(update))
+        return from_middle, to_middle
+
+
+class PyramidICNet(nn.Module):
+    """Maps a pair (B, 2, X, Y, Z), fixed then moving, to (B, 6, X, Y, Z): the forward, then the backward field.
+
+    Fields are in voxels, with `warped(p) = moving(p + forward(p))`. Swapping the images swaps the two fields.
+    Any size works, and so does TorchScript. A new network has random weights; the shipped ones expect affinely
+    aligned 2 mm images along the RAS axes, with tissue near 1 and the background at 0.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder = UNet([16, 48, 64, 96], decoder_depths=[2, 1, 1])
+        self.levels = nn.ModuleList(
+            [
+                _Level(channels=64, features=24, steps=2, width=64, depth=2, bound=0.5),
+                _Level(channels=48, features=24, steps=2, width=32, depth=2, bound=0.625),
+                _Level(channels=16, features=16, steps=1, width=24, depth=1, bound=1.0),
+            ]
+        )
+        self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+
+    def forward(self, pair: Tensor) -> Tensor:
+        x, y, z = pair.shape[2], pair.shape[3], pair.shape[4]
+        multiple = 8
+        padded = F.pad(pair, [0, -z % multiple, 0, -y % multiple, 0, -x % multiple])
+        return self.stages(padded)[0][-1][..., :x, :y, :z]
+
+    @torch.jit.export
+    def stages(self, pair: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """For training, on sizes that are multiples of 8: results at a quarter, a half and the whole of the size.
+
+        Returns:
+            Both fields (B, 6, ...) after each level, in that level's voxels, and the encoder's features
+            (2B, 64 | 48 | 16, ...) of all the fixed images and then all the moving ones.
+        """
+        encoded = self.encoder(torch.cat([pair[:, :1], pair[:, 1:]]) - 0.5)
+        from_middle = pair.new_zeros([2 * pair.shape[0], 3, 1, 1, 1])
+        to_middle = from_middle
+        fields = []
+        for index, level in enumerate(self.levels):
+            from_middle, to_middle = level(encoded[index], from_middle, to_middle)
+            fields.append(torch.cat(compose(to_middle, _swapped(from_middle)).chunk(2), 1))
+        return fields, encoded
