@@ -1,0 +1,211 @@
+"""Scans, label maps and masks, from any source."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from nibabel.spatialimages import SpatialImage
+from numpy.typing import DTypeLike
+from torch import Tensor
+
+from ..errors import InputError
+from ..geometry import Grid, Image, resample
+from .bundle import find_template
+from .files import PathLike, as_path, reading
+from .itk_formats import ITK_ENDINGS, open_dicom_folder, open_itk_file
+from .nifti import MGH_ENDINGS, NIFTI_ENDINGS, open_nibabel_file, open_nibabel_image, write_mgh, write_nifti
+from .volume import RAS_TO_LPS, Volume
+
+ImageSource = PathLike | SpatialImage | Tensor | Image
+IMAGE_ENDINGS = NIFTI_ENDINGS + MGH_ENDINGS + ITK_ENDINGS
+WRITABLE_ENDINGS = NIFTI_ENDINGS + MGH_ENDINGS
+
+
+def open_volume(source: ImageSource) -> Volume:
+    """Checks a source's header, and leaves its voxels unread."""
+    if isinstance(source, Image):
+        return _open_tensor(source.data, source.grid.affine, source.name, source.notes)
+    if isinstance(source, SpatialImage):
+        return open_nibabel_image(source)
+    if isinstance(source, Tensor) and hasattr(source, "affine"):
+        return _open_meta_tensor(source)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"{type(source).__name__}: has no place in space; give a path, nibabel image or MetaTensor")
+    if template := find_template(source):
+        return open_nibabel_file(*template)
+    path = as_path(source)
+    with reading(path):
+        if path.is_dir():
+            return open_dicom_folder(path)
+        if path.stat().st_size == 0:
+            raise InputError(f"{path}: the file is empty")
+    if path.name.lower().endswith(NIFTI_ENDINGS + MGH_ENDINGS):
+        return open_nibabel_file(path, str(path))
+    if path.name.lower().endswith(ITK_ENDINGS):
+        return open_itk_file(path)
+    raise InputError(f"{path}: unknown image format; give {', '.join(IMAGE_ENDINGS)} or a folder of DICOM slices")
+
+
+def _open_meta_tensor(tensor: Any) -> Volume:
+    affine = np.asarray(tensor.affine.cpu(), float)
+    name = str(tensor.meta.get("filename_or_obj", "MetaTensor"))
+    if affine.ndim == 3 and len(affine) == 1:
+        affine = affine[0]
+    if affine.shape != (4, 4):
+        raise InputError(f"{name}: is not one 3-D image (its affine is {' x '.join(map(str, affine.shape))})")
+    if tensor.pending_operations:
+        raise InputError(f"{name}: has lazy transforms pending; apply them first")
+    space = tensor.meta.get("space", "RAS")
+    if "LPS" in str(space[0] if isinstance(space, list) else space):
+        affine = RAS_TO_LPS @ affine
+    return _open_tensor(tensor.as_tensor(), affine, name)
+
+
+def _open_tensor(data: Tensor, affine: np.ndarray, name: str, notes: tuple[str, ...] = ()) -> Volume:
+    if data.dim() > 3:
+        data = data.flatten(0, -4).movedim(0, -1)
+    if data.dtype == torch.bfloat16:
+        data = data.float()
+    return Volume(name, tuple(data.shape), affine, lambda: data.numpy(force=True), notes)
+
+
+def _open_single(source: ImageSource) -> Volume:
+    volume = open_volume(source)
+    if volume.frames > 1:
+        raise InputError(f"{volume.name}: is {len(volume.shape)}-D ({volume.size_text}); one 3-D volume is needed")
+    return volume
+
+
+def load_frames(volume: Volume) -> np.ndarray:
+    """The values as (T, X, Y, Z), in their own type and memory order."""
+    values = volume.load()
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"{volume.name}: holds colour or complex values; one real number a voxel is needed")
+    return np.moveaxis(values.reshape((*volume.shape[:3], -1), order="F"), -1, 0)
+
+
+def to_tensor(values: np.ndarray, dtype: DTypeLike) -> Tensor:
+    """A contiguous copy in native byte order."""
+    with np.errstate(over="ignore"):
+        return torch.from_numpy(np.array(values, dtype, order="C"))
+
+
+def as_intensities(values: np.ndarray, volume: Volume) -> Image:
+    """Values from `load_frames` in float32, with NaN and infinity set to zero."""
+    data, notes = to_tensor(values, np.float32), volume.notes
+    if values.dtype.kind == "f" and not data.sum().isfinite() and (count := int((~data.isfinite()).sum())):
+        data.nan_to_num_(0, 0, 0)
+        notes += (f"{volume.name}: {count} voxels that are NaN or infinite count as 0",)
+    return Image(data, volume.grid, volume.name, notes)
+
+
+def as_labels(values: np.ndarray, volume: Volume) -> Image:
+    """Values from `load_frames` as exact ids: int32, or int64 where they need it. NaN counts as 0."""
+    if values.dtype.kind == "f":
+        stored = np.nan_to_num(values, nan=0, posinf=0.5, neginf=0.5)
+        values = stored.round()
+        # The slack is for ids that were stored with a scale factor.
+        if np.abs(values - stored).max() > 0.01:
+            raise InputError(f"{volume.name}: holds values that are not whole numbers, so it is not a label map")
+    largest = max(int(values.max()), -int(values.min()) - 1)
+    if largest > np.iinfo(np.int64).max:
+        raise InputError(f"{volume.name}: holds the label id {largest}; the limit is 2^63 - 1")
+    data = to_tensor(values, np.int32 if largest <= np.iinfo(np.int32).max else np.int64)
+    return Image(data, volume.grid, volume.name, volume.notes)
+
+
+def read_grid(source: ImageSource) -> Grid:
+    """Where a source's voxels lie, from its header alone."""
+    return open_volume(source).grid
+
+
+def read_image(source: ImageSource) -> Image:
+    """One scan, as contiguous float32 (X, Y, Z) in its own scaled intensities, on a grid in RAS mm.
+
+    The source is a path, `mni152`, `colin27`, a nibabel image, a MetaTensor or an `Image`. An `Image` that is already
+    in this form is returned itself. A constant image is refused.
+    """
+    volume = _open_single(source)
+    if isinstance(source, Image) and _is_clean(source.data):
+        image = source
+    else:
+        image = as_intensities(load_frames(volume)[0], volume)
+    low, high = image.data.aminmax()
+    if low == high:
+        raise InputError(f"{image.name}: is constant (every voxel is {float(low):g})")
+    return image
+
+
+def _is_clean(data: Tensor) -> bool:
+    return data.dim() == 3 and data.dtype == torch.float32 and data.is_contiguous() and bool(data.sum().isfinite())
+
+
+def read_labels(source: ImageSource) -> Image:
+    """One label map, (X, Y, Z), with exact ids: int32, or int64 where they need it."""
+    volume = _open_single(source)
+    return as_labels(load_frames(volume)[0], volume)
+
+
+def read_mask(source: ImageSource) -> Image:
+    """One mask, (X, Y, Z) booleans: true above zero. An empty mask is refused."""
+    volume = _open_single(source)
+    data = to_tensor(load_frames(volume)[0] > 0, np.bool_)
+    if not data.any():
+        raise InputError(f"{volume.name}: the mask is empty")
+    return Image(data, volume.grid, volume.name, volume.notes)
+
+
+def without_shear(image: Image, extend: bool = False) -> Image:
+    """The image resampled onto perpendicular axes if its own are not, since neither a qform nor ITK can hold shear."""
+    grid = image.grid.without_shear()
+    if grid is image.grid:
+        return image
+    nearest = not image.data.is_floating_point()
+    return replace(image, data=resample(image, grid, nearest=nearest, extend=extend), grid=grid)
+
+
+def check_image_ending(path: Path) -> None:
+    if not path.name.lower().endswith(WRITABLE_ENDINGS):
+        raise InputError(f"{path}: an output image must end in {', '.join(WRITABLE_ENDINGS)}")
+
+
+def write_image(path: PathLike, image: Image, dtype: DTypeLike | None = None) -> None:
+    """Writes (X, Y, Z) or (T, X, Y, Z) values as NIfTI or MGH, by the path's ending.
+
+    Without a `dtype`, real numbers are stored as float32, and integers in the smallest common type that holds them.
+    """
+    image = without_shear(image)
+    values = image.data.numpy(force=True)
+    frames = values.reshape(-1, *image.grid.shape)
+    write_frames(path, image.grid, frames, len(frames), _storage_type(values) if dtype is None else dtype)
+
+
+def write_frames(
+    path: PathLike,
+    grid: Grid,
+    frames: Iterable[np.ndarray],
+    count: int,
+    dtype: DTypeLike,
+    seconds_per_frame: float = 0.0,
+) -> None:
+    """Writes `count` (X, Y, Z) frames on a grid without shear. NIfTI holds only one of them in memory at a time."""
+    path = as_path(path)
+    check_image_ending(path)
+    extra_axes = (count,) if count > 1 else ()
+    if path.name.lower().endswith(NIFTI_ENDINGS):
+        write_nifti(path, grid, frames, dtype, extra_axes, seconds_per_frame=seconds_per_frame)
+    else:
+        values = np.stack(list(frames), -1).astype(dtype).reshape(*grid.shape, *extra_axes)
+        write_mgh(path, grid, values, seconds_per_frame)
+
+
+def _storage_type(values: np.ndarray) -> DTypeLike:
+    if values.dtype.kind == "f":
+        return np.float32
+    low, high = int(values.min()), int(values.max())
+    kinds: tuple[Any, ...] = (np.uint8, np.int16, np.int32, np.int64)
+    return next(kind for kind in kinds if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max)

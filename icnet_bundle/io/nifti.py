@@ -1,0 +1,169 @@
+"""NIfTI and MGH files, through nibabel's headers and isal's gzip."""
+
+import math
+from collections.abc import Iterable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+from isal import igzip
+from numpy.typing import DTypeLike
+
+from ..errors import InputError
+from ..geometry import Grid
+from .files import atomic_file, reading
+from .volume import Volume, is_placement, no_orientation
+
+NIFTI_ENDINGS = (".nii", ".nii.gz")
+MGH_ENDINGS = (".mgz", ".mgh")
+# By the codes in `xyzt_units`. A file that states no unit is in mm and seconds.
+MM_PER_UNIT = {1: 1000.0, 3: 0.001}
+SECONDS_PER_UNIT = {16: 1e-3, 24: 1e-6}
+# A quaternion in float32 alone can move a corner by 0.1 mm.
+FORMS_AGREE_MM = 0.25
+DEFLATE_BEST_RATIO = 1032
+MGH_ORIENTATION_FLAG = slice(28, 30)
+PLANES_PER_WRITE = 16
+
+
+def _is_gzipped(path: Path) -> bool:
+    return path.name.lower().endswith((".gz", ".mgz"))
+
+
+def _open(path: Path) -> Any:
+    return igzip.open(path) if _is_gzipped(path) else path.open("rb")
+
+
+def _image_class(start: bytes, path: Path) -> Any:
+    if path.name.lower().endswith(MGH_ENDINGS):
+        if start[MGH_ORIENTATION_FLAG] == b"\0\0":  # nibabel would put in a default without a word.
+            raise no_orientation(str(path), "goodRASFlag is 0")
+        return nib.MGHImage
+    for kind in (nib.Nifti1Image, nib.Nifti2Image):
+        if kind.header_class.may_contain_header(start):
+            return kind
+    raise InputError(f"{path}: is not a NIfTI file, or is truncated within its header")
+
+
+def open_nibabel_file(path: Path, name: str) -> Volume:
+    """Reads the header of a NIfTI-1, NIfTI-2 or MGH file."""
+    with reading(name), _open(path) as stream:
+        kind = _image_class(stream.read(nib.Nifti2Header.sizeof_hdr), path)
+        stream.seek(0)
+        header = kind.header_class.from_fileobj(stream)
+
+    def load() -> np.ndarray:
+        with reading(name), _open(path) as stream:
+            voxels = nib.arrayproxy.ArrayProxy(stream, header, mmap=False)
+            needed = voxels.offset + math.prod(map(int, voxels.shape)) * voxels.dtype.itemsize
+            if needed > path.stat().st_size * (DEFLATE_BEST_RATIO if _is_gzipped(path) else 1):
+                raise EOFError
+            values = np.asanyarray(voxels)
+            while stream.read(1 << 20):  # gzip verifies its checksum only at the end.
+                pass
+            return values
+
+    shape = tuple(map(int, header.get_data_shape()))
+    if kind is nib.MGHImage:
+        return Volume(name, shape, header.get_affine().astype(float), load, (), float(header["tr"]) / 1000)
+    with reading(name):
+        affine, notes = _choose_form(header, shape, name)
+    seconds = float(header["pixdim"][4]) * SECONDS_PER_UNIT.get(int(header["xyzt_units"]) & 56, 1.0)
+    return Volume(name, shape, _in_mm(affine, header), load, notes, seconds)
+
+
+def open_nibabel_image(image: Any) -> Volume:
+    """An image in memory, placed as its file would be unless its affine has been changed."""
+    name, header, affine = image.get_filename() or "nibabel image", image.header, image.affine
+    notes: tuple[str, ...] = ()
+    if affine is None:
+        raise no_orientation(name, "its affine is None")
+    if isinstance(header, nib.Nifti1Header):
+        if np.allclose(affine, header.get_best_affine(), equal_nan=True):
+            affine, notes = _choose_form(header, image.shape, name)
+        affine = _in_mm(affine, header)
+    elif isinstance(header, nib.AnalyzeHeader):
+        raise no_orientation(name, "Analyze stores none")
+
+    def load() -> np.ndarray:
+        with reading(name):
+            return np.asanyarray(image.dataobj)
+
+    return Volume(name, tuple(map(int, image.shape)), np.asarray(affine, float), load, notes)
+
+
+def _choose_form(header: Any, shape: tuple[int, ...], name: str) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The sform if it is set and usable, else the qform."""
+    if not header["sform_code"] and not header["qform_code"]:
+        raise no_orientation(name, "qform_code and sform_code are 0")
+    sform = header.get_sform()
+    if not header["qform_code"]:
+        return sform, ()
+    if not header["sform_code"]:
+        return header.get_qform(), ()
+    if not is_placement(sform):
+        return header.get_qform(), (f"{name}: the sform is singular; the qform is used",)
+    try:
+        box = (*shape, 1, 1)[:3]
+        gap = np.linalg.norm(Grid(box, sform).corners - Grid(box, header.get_qform()).corners, axis=1).max()
+    except (ValueError, nib.spatialimages.HeaderDataError):
+        return sform, (f"{name}: the qform is invalid; the sform is used",)
+    gap *= _in_mm(np.eye(4), header)[0, 0]
+    if gap > FORMS_AGREE_MM:
+        return sform, (f"{name}: qform and sform disagree by up to {gap:.1f} mm; the sform is used",)
+    return sform, ()
+
+
+def _in_mm(affine: np.ndarray, header: Any) -> np.ndarray:
+    return np.diag([*[MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)] * 3, 1.0]) @ affine
+
+
+def write_nifti(
+    path: Path,
+    grid: Grid,
+    frames: Iterable[np.ndarray],
+    dtype: DTypeLike,
+    extra_axes: tuple[int, ...] = (),
+    *,
+    intent: str = "none",
+    signs: tuple[int, ...] = (),
+    seconds_per_frame: float = 0.0,
+) -> None:
+    """Streams (X, Y, Z) frames into a file, a few planes at a time. `signs`, one a frame, multiply them on the way."""
+    header = nib.Nifti1Header()
+    header.set_data_shape((*grid.shape, *extra_axes))
+    header.set_data_dtype(dtype)
+    # ITK prefers the sform, as nibabel does, when its code is "scanner".
+    header.set_qform(grid.affine, "scanner")
+    header.set_sform(grid.affine, "scanner")
+    header.set_xyzt_units("mm", "sec")
+    header.set_intent(intent)
+    header["pixdim"][4] = seconds_per_frame or 1.0
+    with (
+        atomic_file(path) as partial,
+        partial.open("wb") as file,
+        igzip.IGzipFile("", "wb", 1, file, mtime=0) if _is_gzipped(path) else nullcontext(file) as stream,
+    ):
+        header.write_to(stream)
+        for index, frame in enumerate(frames):
+            for start in range(0, grid.shape[2], PLANES_PER_WRITE):
+                # Gathering the planes first keeps the transposition inside the cache.
+                planes = np.array(frame[..., start : start + PLANES_PER_WRITE], dtype, order="C").T.copy()
+                if signs and signs[index] < 0:
+                    np.negative(planes, out=planes)
+                stream.write(planes.data.cast("B"))
+
+
+def write_mgh(path: Path, grid: Grid, values: np.ndarray, seconds_per_frame: float = 0.0) -> None:
+    """Writes (X, Y, Z) or (X, Y, Z, T) values in FreeSurfer's format, which has only four data types."""
+    if values.dtype not in (np.uint8, np.int16, np.float32):
+        if np.abs(values).max() > np.iinfo(np.int32).max:
+            raise InputError(f"{path}: MGH cannot hold label ids of more than 32 bits; write NIfTI")
+        values = values.astype(np.int32)
+    image = nib.MGHImage(values, grid.affine)
+    image.header["tr"] = 1000 * seconds_per_frame
+    content = image.to_bytes()
+    with atomic_file(path) as partial:
+        partial.write_bytes(igzip.compress(content, 1, mtime=0) if _is_gzipped(path) else content)

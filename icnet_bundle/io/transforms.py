@@ -1,0 +1,61 @@
+"""Displacement fields and matrices, in the files that ITK, ANTs and Slicer use. Those are in LPS."""
+
+import struct
+
+import numpy as np
+
+from ..errors import InputError
+from ..geometry import Image, Mapping
+from .files import PathLike, as_path, atomic_file, reading
+from .images import load_frames, open_volume, to_tensor, without_shear
+from .nifti import write_nifti
+from .volume import RAS_TO_LPS
+
+# A MATLAB 4 variable starts with its type (0 is little-endian double), rows, columns, a complex flag and the name's length.
+MATLAB_HEADER = struct.Struct("<5i")
+MATLAB_TYPES = {0: np.dtype("<f8"), 10: np.dtype("<f4")}
+
+
+def write_mapping(path: PathLike, mapping: Mapping) -> None:
+    """Writes an ITK displacement field: NIfTI of (X, Y, Z, 1, 3) float32, intent 1007, vectors in LPS mm."""
+    field = without_shear(Image(mapping.displacement, mapping.grid), extend=True)
+    components = field.data.numpy(force=True)
+    write_nifti(as_path(path), field.grid, components, np.float32, (1, 3), intent="vector", signs=(-1, -1, 1))
+
+
+def read_mapping(path: PathLike) -> Mapping:
+    """Reads an ITK displacement field, such as ours, ANTs' or greedy's."""
+    volume = open_volume(path)
+    if volume.shape[3:] != (1, 3):
+        raise InputError(f"{volume.name}: is not an ITK displacement field (it is {volume.size_text})")
+    displacement = to_tensor(load_frames(volume), np.float32)
+    if not displacement.sum().isfinite():
+        raise InputError(f"{volume.name}: the displacement field holds NaN or infinity")
+    displacement[:2].neg_()
+    return Mapping(displacement, volume.grid)
+
+
+def write_affine(path: PathLike, matrix: np.ndarray) -> None:
+    """Writes a 4x4 matrix from fixed RAS mm to moving RAS mm as an ITK `.mat` transform, in doubles."""
+    lps = RAS_TO_LPS @ matrix @ RAS_TO_LPS
+    variables = {b"AffineTransform_double_3_3\0": np.append(lps[:3, :3], lps[:3, 3]), b"fixed\0": np.zeros(3)}
+    with atomic_file(path) as partial, partial.open("wb") as file:
+        for name, values in variables.items():
+            file.write(MATLAB_HEADER.pack(0, len(values), 1, 0, len(name)) + name + values.astype("<f8").tobytes())
+
+
+def read_affine(path: PathLike) -> np.ndarray:
+    """The 4x4 matrix from fixed RAS mm to moving RAS mm in an ITK `.mat` affine transform, about any centre."""
+    with reading(path), as_path(path).open("rb") as file:
+        variables = []
+        for count in (12, 3):
+            kind, rows, columns, _, name_length = MATLAB_HEADER.unpack(file.read(MATLAB_HEADER.size))
+            if kind not in MATLAB_TYPES or (rows, columns) != (count, 1):
+                raise InputError(f"{path}: is not an ITK affine transform in 3-D")
+            file.seek(name_length, 1)
+            variables.append(np.fromfile(file, MATLAB_TYPES[kind], count).astype(float).reshape(count))
+    parameters, centre = variables
+    lps = np.eye(4)
+    lps[:3, :3] = parameters[:9].reshape(3, 3)
+    lps[:3, 3] = parameters[9:] + centre - lps[:3, :3] @ centre
+    return RAS_TO_LPS @ lps @ RAS_TO_LPS

@@ -1,0 +1,66 @@
+"""What every image format is opened as: a checked header, with the voxels still unread."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import InputError
+from ..geometry import Grid
+
+MAX_VOXELS = 1024**3
+MAX_VALUES = 4 * MAX_VOXELS
+# Its own inverse: it also takes LPS to RAS.
+RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """`load()` gives the scaled values as an array of `shape`: (X, Y, Z), then any axes of time or components."""
+
+    name: str
+    shape: tuple[int, ...]
+    affine: np.ndarray
+    load: Callable[[], np.ndarray]
+    notes: tuple[str, ...] = ()
+    seconds_per_frame: float = 0.0
+
+    def __post_init__(self) -> None:
+        if min(self.shape, default=0) < 1:
+            raise InputError(f"{self.name}: is empty ({self.size_text} voxels)")
+        if len(self.shape) < 3 or min(self.shape[:3]) == 1:
+            raise InputError(f"{self.name}: is 2-D ({self.size_text}); a 3-D volume is needed")
+        if math.prod(self.shape[:3]) > MAX_VOXELS or math.prod(self.shape) > MAX_VALUES:
+            raise InputError(
+                f"{self.name}: the header claims {self.size_text} voxels; "
+                "the limit is 1024^3 in a volume and four times that in a series"
+            )
+        if not is_placement(self.affine):
+            raise InputError(f"{self.name}: the header's orientation matrix is singular or not finite")
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.shape[:3], self.affine)
+
+    @property
+    def frames(self) -> int:
+        return math.prod(self.shape[3:])
+
+    @property
+    def size_text(self) -> str:
+        return " x ".join(map(str, self.shape))
+
+
+def is_placement(affine: np.ndarray) -> bool:
+    """Whether a matrix gives voxels a finite place and a volume."""
+    if affine.shape != (4, 4) or not np.isfinite(affine).all():
+        return False
+    return bool(abs(np.linalg.det(affine[:3, :3])) > 1e-3 * np.linalg.norm(affine[:3, :3], axis=0).prod())
+
+
+def no_orientation(name: str, evidence: str) -> InputError:
+    return InputError(
+        f"{name}: the header has no orientation ({evidence}), so left and right are unknown; "
+        "convert the scan again from its source"
+    )
