@@ -10,6 +10,9 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "EDWInferer": "inferers",
+    "AntiFoldingLoss": "losses",
+    "ICNet": "networks",
+    "InverseConsistencyLoss": "losses",
     "PyramidICNet": "networks",
 }
 __all__ = sorted(_HOMES)

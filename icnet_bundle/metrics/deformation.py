@@ -1,0 +1,32 @@
+"""Scores of a mapping itself: its folds, its inverse and where it takes points."""
+
+import numpy as np
+from torch import Tensor
+
+from ..geometry import Mapping, apply_matrix
+
+LEAST_LOGGED_DETERMINANT = 1e-9
+
+
+def regularity(determinants: Tensor) -> dict[str, float]:
+    """From Jacobian determinants of any shape: how many voxels fold, their share, and the deviation of log det J."""
+    folded = int((determinants <= 0).sum())
+    spread = determinants.clamp(min=LEAST_LOGGED_DETERMINANT).log().std(correction=0)
+    return {"folded_voxels": folded, "folded_share": folded / determinants.numel(), "sdlogj": float(spread)}
+
+
+def round_trip_error(forward: Mapping, inverse: Mapping, mask: Tensor, beyond: np.ndarray | None = None) -> float:
+    """The mean distance in mm from the moving voxels in `mask` to their images through `inverse` and then `forward`.
+
+    Past its grid, `forward` continues like the matrix `beyond`.
+    """
+    start = apply_matrix(inverse.grid.affine, mask.nonzero().T.double()).T.cpu().numpy()
+    halfway = start + inverse.displacement[:, mask].T.cpu().numpy()
+    return float(landmark_errors(forward, halfway, start, beyond).mean())
+
+
+def landmark_errors(
+    forward: Mapping, fixed: np.ndarray, moving: np.ndarray, beyond: np.ndarray | None = None
+) -> np.ndarray:
+    """How far, in mm, `forward` takes each fixed point (N, 3) from its moving partner."""
+    return np.linalg.norm(forward.map_points(fixed, beyond) - moving, axis=1)
