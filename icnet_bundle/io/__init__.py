@@ -4,7 +4,7 @@ Everything that leaves this package is in RAS mm; LPS exists only in its adapter
 raises `InputError`, and no writer leaves half a file.
 """
 
-from .bundle import TEMPLATE_NAMES, bundle_file
+from .bundle import TEMPLATE_NAMES, bundle_file, display_name
 from .datasets import Case, list_dataset
 from .files import atomic_file, check_output, read_json, write_json
 from .images import ImageSource, read_grid, read_image, read_labels, read_mask, write_image
@@ -24,6 +24,7 @@ __all__ = [
     "bundle_file",
     "check_output",
     "check_result_folder",
+    "display_name",
     "list_dataset",
     "read_affine",
     "read_grid",

@@ -18,3 +18,9 @@ def find_template(source: object) -> tuple[Path, str] | None:
         if isinstance(source, str) and source.lower() in (short, full.lower()):
             return PACKAGE / "templates" / f"{short}.nii.gz", full
     return None
+
+
+def display_name(source: object) -> str:
+    """A template's full name, or else the path as it was given."""
+    template = find_template(source)
+    return template[1] if template else str(source)
