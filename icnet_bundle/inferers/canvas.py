@@ -1,16 +1,12 @@
 """The weighted sum of one network output over the windows."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .tiling import Tiling, Window
-from .weights import Weights
-
-# Weights made in pieces of this many voxels stay in the CPU's cache, and add little to peak memory.
-_PIECE_VOXELS = 2**17
+from .weights import Weights, rows_per_piece
 
 
 class Canvas:
@@ -46,13 +42,14 @@ class Canvas:
             target = self._buffer[:, *(slice(span.start - held.start, span.stop - held.start) for span, held in pairs)]
         prediction = prediction.to(target.device)
 
-        height, *row_shape = self.tiling.window_shape
         # Each piece would cost a kernel launch on a GPU, and a copy of the whole gradient in the backward pass.
-        in_pieces = target.is_cpu and not prediction.requires_grad
-        step = max(1, _PIECE_VOXELS // math.prod(row_shape)) if in_pieces else height
-        for top in range(0, height, step):
-            rows = slice(top, top + step)
-            target[:, rows].addcmul_(prediction[:, rows], self._weights(window, rows).to(target.device))
+        if target.is_cpu and not (prediction.requires_grad or target.requires_grad):
+            rows = rows_per_piece(self.tiling)
+            targets, predictions = target.split(rows, 1), prediction.split(rows, 1)
+        else:
+            rows, targets, predictions = target.shape[1], (target,), (prediction,)
+        for piece, values, weights in zip(targets, predictions, self._weights(window, rows), strict=True):
+            piece.addcmul_(values, weights.to(piece.device))
 
     def finish(self) -> Tensor:
         self._flush()
@@ -64,4 +61,4 @@ class Canvas:
             self._buffer = None
 
     def _region(self, item: int, box: Sequence[slice]) -> Tensor:
-        return self._image[item, slice(None), *box]
+        return self._image[item][(slice(None), *box)]

@@ -3,7 +3,8 @@
 Normalising the weights, and not the weighted sum, keeps every product within the range of the predictions.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import Protocol
 
@@ -15,10 +16,17 @@ from .tiling import Axis, Tiling, Window
 Distance = Callable[[Sequence[Tensor]], Tensor]
 """From non-negative offsets along each axis, (X,), (Y,), ..., to the distances on their grid, (X, Y, ...)."""
 
+# Weights made in pieces of this many voxels stay in the CPU's cache, and add little to peak memory.
+_PIECE_VOXELS = 2**17
+
 
 class Weights(Protocol):
-    def __call__(self, window: Window, rows: slice) -> Tensor:
-        """The window's shares on `rows` of its first axis: (rows, Y, ...)."""
+    def __call__(self, window: Window, rows: int) -> Iterator[Tensor]:
+        """The window's shares, in pieces of (rows, Y, ...) along its first axis."""
+
+
+def rows_per_piece(tiling: Tiling) -> int:
+    return max(1, _PIECE_VOXELS // math.prod(tiling.window_shape[1:]))
 
 
 def outer(operation: Callable[[Tensor, Tensor], Tensor], vectors: Sequence[Tensor]) -> Tensor:
@@ -40,6 +48,21 @@ def nearest_centre_offsets(axis: Axis) -> Tensor:
     return torch.stack([nearest[axis.span(rank)] for rank in range(len(axis.starts))])
 
 
+def _reflection(half: Tensor, dim: int, axis: Axis) -> Tensor:
+    """The rest of a symmetric window along `dim`, from its first half. An odd window's centre is in the first."""
+    return half.narrow(dim, 0, axis.width // 2).flip(dim)
+
+
+def _summed_along(half: Tensor, dim: int, axis: Axis) -> Tensor:
+    """The sum over an axis's windows of a symmetric map, from its first half along `dim`."""
+    rest = _reflection(half, dim, axis)
+    total = half.new_zeros((*half.shape[:dim], axis.size, *half.shape[dim + 1 :]))
+    for start in axis.starts:
+        total.narrow(dim, start, half.shape[dim]).add_(half)
+        total.narrow(dim, start + half.shape[dim], rest.shape[dim]).add_(rest)
+    return total
+
+
 class SeparableWeights:
     """Weights that are a product over the axes. `profile` gives an axis's, unnormalised: (windows, width)."""
 
@@ -55,9 +78,9 @@ class SeparableWeights:
             total[axis.span(rank)].add_(row)
         return torch.stack([row / total[axis.span(rank)] for rank, row in enumerate(weights)])
 
-    def __call__(self, window: Window, rows: slice) -> Tensor:
+    def __call__(self, window: Window, rows: int) -> Iterator[Tensor]:
         first, *others = (shares[rank] for shares, rank in zip(self._shares, window, strict=True))
-        return outer(torch.mul, [first[rows], *others])
+        return (outer(torch.mul, [piece, *others]) for piece in first.split(rows))
 
 
 class KernelWeights:
@@ -73,20 +96,15 @@ class KernelWeights:
     ) -> None:
         # Distances need float64, since exp turns their absolute error into a relative one. Symmetry pays for that.
         corner = [centre_offsets(axis)[: (axis.width + 1) // 2] for axis in tiling.axes]
-        kernel = falloff(distance(corner)).to(dtype).to(device)
+        kernel = total = falloff(distance(corner)).to(dtype).to(device)
+        # The windows form a product grid, so their sum grows from the corner one axis at a time, as the map does.
         for dim, axis in reversed(list(enumerate(tiling.axes))):
-            kernel = torch.cat([kernel, kernel.narrow(dim, 0, axis.width // 2).flip(dim)], dim)
-
-        # The windows form a product grid, so their sum can be built one axis at a time.
-        total = kernel
-        for dim, axis in reversed(list(enumerate(tiling.axes))):
-            part, total = total, total.new_zeros((*total.shape[:dim], axis.size, *total.shape[dim + 1 :]))
-            for start in axis.starts:
-                total.narrow(dim, start, axis.width).add_(part)
+            kernel = torch.cat([kernel, _reflection(kernel, dim, axis)], dim)
+            total = _summed_along(total, dim, axis)
         self._tiling, self._kernel, self._total = tiling, kernel, total
 
-    def __call__(self, window: Window, rows: slice) -> Tensor:
-        return self._kernel[rows] / self._total[self._tiling.box(window)][rows]
+    def __call__(self, window: Window, rows: int) -> Iterator[Tensor]:
+        return map(torch.div, self._kernel.split(rows), self._total[self._tiling.box(window)].split(rows))
 
 
 class NearestCentreWeights:
@@ -100,13 +118,17 @@ class NearestCentreWeights:
         self._to_centre = distance([centre_offsets(axis) for axis in tiling.axes])
         self._nearest = [nearest_centre_offsets(axis) for axis in tiling.axes]
         self._total = torch.zeros(tiling.shape, dtype=dtype, device=device)
+        rows = rows_per_piece(tiling)
         for window in tiling:
-            self._total[tiling.box(window)].add_(self._unnormalised(window, slice(None)))
+            totals = self._total[tiling.box(window)].split(rows)
+            for total, weights in zip(totals, self._unnormalised(window, rows), strict=True):
+                total.add_(weights)
 
-    def _unnormalised(self, window: Window, rows: slice) -> Tensor:
+    def _unnormalised(self, window: Window, rows: int) -> Iterator[Tensor]:
         first, *others = (offsets[rank] for offsets, rank in zip(self._nearest, window, strict=True))
-        exponent = self._distance([first[rows], *others]) - self._to_centre[rows]
-        return exponent.to(self._total.dtype).to(self._total.device).exp_()
+        for piece, to_centre in zip(first.split(rows), self._to_centre.split(rows), strict=True):
+            exponent = self._distance([piece, *others]) - to_centre
+            yield exponent.to(self._total.dtype).to(self._total.device).exp_()
 
-    def __call__(self, window: Window, rows: slice) -> Tensor:
-        return self._unnormalised(window, rows).div_(self._total[self._tiling.box(window)][rows])
+    def __call__(self, window: Window, rows: int) -> Iterator[Tensor]:
+        return map(torch.div, self._unnormalised(window, rows), self._total[self._tiling.box(window)].split(rows))
