@@ -15,8 +15,9 @@ from torch import Tensor
 from ..errors import InputError
 from ..geometry import Grid, Image, resample
 from .bundle import find_template
+from .dicom import open_dicom_folder
 from .files import PathLike, as_path, reading
-from .itk_formats import ITK_ENDINGS, open_dicom_folder, open_itk_file
+from .itk_formats import ITK_ENDINGS, open_itk_file
 from .nifti import MGH_ENDINGS, NIFTI_ENDINGS, open_nibabel_file, open_nibabel_image, write_mgh, write_nifti
 from .volume import RAS_TO_LPS, Volume
 
