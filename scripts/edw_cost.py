@@ -1,6 +1,6 @@
 """Compare the time and memory of EDW with MONAI's Gaussian blending, around an identity network, on the CPU.
 
-OMP_NUM_THREADS=1 python scripts/edw_cost.py [--cases SIZE,WINDOW,OVERLAP ...] [--distance D] [--channels C]
+OMP_NUM_THREADS=1 python scripts/edw_cost.py [--cases SIZE,WINDOW,OVERLAP ...] [--distance D] [--channels C] [--cache]
 """
 
 import argparse
@@ -35,13 +35,13 @@ def peak_megabytes(inferer: Inferer, image: torch.Tensor) -> float:
     return max(itertools.accumulate(event.nbytes() for event in changes)) / 1e6
 
 
-def compare(case: str, distance: str, channels: int, repeats: int) -> str:
+def compare(case: str, distance: str, channels: int, cache: bool, repeats: int) -> str:
     """One row of the table. The two inferers take turns, so that a busy machine slows both alike."""
     size, window, overlap = case.split(",")
     image = torch.rand(1, channels, *[int(size)] * 3)
     inferers = (
-        SlidingWindowInferer(int(window), overlap=float(overlap), mode="gaussian"),
-        EDWInferer(int(window), overlap=float(overlap), distance=distance),
+        SlidingWindowInferer([int(window)] * 3, overlap=float(overlap), cache_roi_weight_map=cache, mode="gaussian"),
+        EDWInferer([int(window)] * 3, overlap=float(overlap), cache_roi_weight_map=cache, distance=distance),
     )
     gaussian_mb, edw_mb = (peak_megabytes(inferer, image) for inferer in inferers)  # also warms both up
     turns = [[cpu_seconds(inferer, image) for inferer in inferers] for _ in range(repeats)]
@@ -57,12 +57,13 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", default=CASES, metavar="SIZE,WINDOW,OVERLAP", help="cubes, in voxels")
     parser.add_argument("--distance", choices=DISTANCES, default="euclidean")
     parser.add_argument("--channels", type=int, default=1)
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--cache", action="store_true", help="set cache_roi_weight_map on both")
+    parser.add_argument("--repeats", type=int, default=21)
     options = parser.parse_args()
     print("| Image | Window | Overlap | Gaussian, ms | EDW, ms | Ratio | Gaussian, MB | EDW, MB | Ratio |")
     print("|---" * 9 + "|")
     for case in options.cases:
-        print(compare(case, options.distance, options.channels, options.repeats), flush=True)
+        print(compare(case, options.distance, options.channels, options.cache, options.repeats), flush=True)
 
 
 if __name__ == "__main__":
