@@ -244,7 +244,7 @@ def test_a_wrong_checksum_is_refused(tmp_path):
     refused(path, "cannot be read")
     itk.imwrite(as_itk(), path := tmp_path / "a.mha", compression=True)
     path.write_bytes(path.read_bytes()[:-200] + bytes(200))
-    refused(path, "cannot be read")
+    refused(path, "cannot be read|truncated")
 
 
 def test_huge_claims_are_refused_from_the_header(tmp_path):

@@ -9,10 +9,13 @@ from ..errors import InputError
 from .files import PathLike, as_path, reading
 from .images import IMAGE_ENDINGS
 from .points import POINT_ENDINGS
+from .tables import read_table
 
 BIDS_NAME = re.compile(r"(sub-[^_]+(?:_[^_-]+-[^_]+)*)_[A-Za-z][A-Za-z0-9]*")
 COMMON_SUFFIX = re.compile(r"_(T1w|T2w|PDw|FLAIR|UNIT1|dseg|seg|mask|labels?|landmarks)$", re.IGNORECASE)
 DERIVATIVE_ENTITY = re.compile(r"_(desc|atlas|seg|label)-[^_]+")
+LABEL_ID_COLUMNS = ("index", "id", "label number", "label")
+LABEL_NAME_COLUMNS = ("name", "label name")
 
 
 @dataclass(frozen=True)
@@ -73,25 +76,39 @@ def _less_derivation(stem: str) -> str:
 
 
 def _match(folder: Path, endings: tuple[str, ...], stems: list[str]) -> dict[str, Path]:
-    """Each file of `folder` under the stem of its scan, by the strictest rule that finds one."""
-    if not folder.is_dir():
-        return {}
+    files = list_files(folder, endings) if folder.is_dir() else []
+    matched, spare = match_by_name(files, stems)
+    if spare:
+        raise InputError(f"{spare[0]}: has no scan of the same name in images/")
+    return matched
+
+
+def match_by_name(files: list[Path], stems: list[str]) -> tuple[dict[str, Path], list[Path]]:
+    """Each file under the stem of its scan, by the strictest rule that finds one; and the files that fit no scan."""
     rules = (str, _less_suffix, _less_derivation)
     scans: dict[tuple[object, str], list[str]] = {}
     for rule in rules:
         for stem in stems:
             scans.setdefault((rule, rule(stem)), []).append(stem)
     matched: dict[str, Path] = {}
-    files = list_files(folder, endings)
-    described = {stem_of(file) for file in files if file.suffix.lower() != ".json"}
-    for file in files:
-        if file.name == f"{stem_of(file)}.json" and stem_of(file) in described:
-            continue  # A BIDS sidecar.
+    spare = []
+    sidecars = {file.with_name(f"{stem_of(file)}.json") for file in files if file.suffix.lower() != ".json"}
+    for file in (file for file in files if file not in sidecars):
         found = next((scans[key] for rule in rules if (key := (rule, rule(stem_of(file)))) in scans), [])
         if not found:
-            raise InputError(f"{file}: has no scan of the same name in images/")
-        if len(found) > 1:
+            spare.append(file)
+        elif len(found) > 1:
             raise InputError(f"{file}: fits both {found[0]} and {found[1]}; give it the full name of its scan")
-        if (first := matched.setdefault(found[0], file)) != file:
+        elif (first := matched.setdefault(found[0], file)) != file:
             raise InputError(f"{file}: belongs to the same scan as {first.name}; keep one of them")
-    return matched
+    return matched, spare
+
+
+def read_label_names(folder: PathLike) -> dict[int, str]:
+    """From a data set's `label_names.csv` or BIDS `dseg.tsv`, if it has one."""
+    for path in (as_path(folder) / name for name in ("label_names.csv", "dseg.tsv")):
+        if path.is_file():
+            table = read_table(path, [LABEL_ID_COLUMNS, LABEL_NAME_COLUMNS])
+            ids, names = table.index(*LABEL_ID_COLUMNS), table.index(*LABEL_NAME_COLUMNS)
+            return {int(table.number(line, ids)): row[names].strip() for line, row in table.rows.items()}
+    return {}

@@ -182,7 +182,7 @@ def write_image(path: PathLike, image: Image, dtype: DTypeLike | None = None) ->
     image = without_shear(image)
     values = image.data.numpy(force=True)
     frames = values.reshape(-1, *image.grid.shape)
-    write_frames(path, image.grid, frames, len(frames), _storage_type(values) if dtype is None else dtype)
+    write_frames(path, image.grid, frames, len(frames), storage_type(values) if dtype is None else dtype)
 
 
 def write_frames(
@@ -204,7 +204,7 @@ def write_frames(
         write_mgh(path, grid, values, seconds_per_frame)
 
 
-def _storage_type(values: np.ndarray) -> DTypeLike:
+def storage_type(values: np.ndarray) -> DTypeLike:
     if values.dtype.kind == "f":
         return np.float32
     low, high = int(values.min()), int(values.max())

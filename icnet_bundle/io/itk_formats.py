@@ -2,13 +2,13 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 
 from ..errors import InputError
 from .files import one_line, reading
@@ -22,15 +22,16 @@ NRRD_ANATOMICAL_SPACE = re.compile(
 )
 NRRD_UNIT = re.compile(rb'^space ?units: *"([^"]+)"', re.I | re.M)
 NRRD_MM_PER_UNIT = {b"mm": 1, b"m": 1000, b"cm": 10, b"um": 0.001, b"micron": 0.001, b"microns": 0.001}
+META_COMPRESSED_HEADER = re.compile(rb"^CompressedData *= *True.*?^ElementDataFile *= *LOCAL\r?\n", re.I | re.M | re.S)
 META_DIRECTIONS = re.compile(rb"^(TransformMatrix|Orientation|Rotation) *=", re.M)
 
 
 @contextmanager
 def _itk_reading(path: Path) -> Iterator[None]:
-    """`reading`, for libraries that print their complaints themselves and do not always raise them."""
-    with reading(path), tempfile.TemporaryFile() as complaints:
+    """`reading`, for libraries that also print their complaints, over several lines."""
+    with reading(path), open(os.devnull, "wb") as nowhere:
         terminal = os.dup(2)
-        os.dup2(complaints.fileno(), 2)
+        os.dup2(nowhere.fileno(), 2)
         try:
             yield
         except RuntimeError as error:
@@ -39,9 +40,6 @@ def _itk_reading(path: Path) -> Iterator[None]:
         finally:
             os.dup2(terminal, 2)
             os.close(terminal)
-        complaints.seek(0)
-        if b"Uncompress failed" in complaints.read():
-            raise InputError(f"{path}: cannot be read: its compressed data are damaged")
 
 
 def open_itk_file(path: Path) -> Volume:
@@ -59,13 +57,30 @@ def open_itk_file(path: Path) -> Volume:
         if unit not in NRRD_MM_PER_UNIT:
             raise InputError(f"{path}: has the unknown unit {unit.decode('latin-1')}")
         affine[:3] *= NRRD_MM_PER_UNIT[unit]
-    volume = Volume(str(path), shape, affine, lambda: read_voxels(image_io, path).reshape(shape))
+
+    def load() -> np.ndarray:
+        if not is_nrrd and (header := META_COMPRESSED_HEADER.search(text)):
+            _check_compressed(path, header.end())
+        return read_voxels(image_io, path).reshape(shape)
+
+    volume = Volume(str(path), shape, affine, load)
     # ITK itself writes a 4-D NRRD in LPS without naming the space.
     if is_nrrd and image_io.GetNumberOfDimensions() == 3 and not NRRD_ANATOMICAL_SPACE.search(text):
         raise no_orientation(str(path), "it names no anatomical space")
     if not is_nrrd and not META_DIRECTIONS.search(text):
         raise no_orientation(str(path), "it has no TransformMatrix")
     return volume
+
+
+def _check_compressed(path: Path, offset: int) -> None:
+    """MetaIO returns whatever it could inflate from a damaged stream."""
+    with reading(path), path.open("rb") as file:
+        file.seek(offset)
+        inflater = isal_zlib.decompressobj()
+        while not inflater.eof:
+            if not (block := file.read(HEADER_BYTES)):
+                raise EOFError
+            inflater.decompress(block)
 
 
 def read_header(image_io: Any, path: Path) -> tuple[tuple[int, ...], np.ndarray]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import InputError
 from .files import PathLike, as_path, atomic_file, read_json, reading, write_json
-from .tables import Table, column_key, parse_table, read_table, read_text, write_table
+from .tables import Table, column_key, parse_table, read_text, write_table
 from .volume import RAS_TO_LPS
 
 POINT_ENDINGS = (".csv", ".tsv", ".fcsv", ".mrk.json", ".json")
@@ -47,9 +47,14 @@ class Points:
         """The same points in other places."""
         return replace(self, positions=np.asarray(positions, float).reshape(self.positions.shape))
 
+    def with_column(self, title: str, cells: list[str]) -> "Points":
+        """The same points with one more column, which replaces any of the same title."""
+        others = tuple(column for column in self.columns if column_key(column[0]) != column_key(title))
+        return replace(self, columns=(*others, (title, cells)))
+
     def column(self, *keys: str) -> list[str] | None:
-        """The cells of the first of these columns that is there and not blank."""
-        filled = {column_key(title): cells for title, cells in self.columns if any(cells)}
+        """The cells of the first of these columns that is there and not blank, less their padding."""
+        filled = {column_key(title): [cell.strip() for cell in cells] for title, cells in self.columns if any(cells)}
         return next((filled[key] for key in keys if key in filled), None)
 
     @property
@@ -66,14 +71,25 @@ def read_points(path: PathLike) -> Points:
     elif path.suffix.lower() == ".fcsv" or read_text(path).lstrip('"').startswith("# Markups fiducial file"):
         points = _read_fcsv(path)
     else:
-        points = _from_table(read_table(path, [[axis] for axis in AXES]))
+        points = _read_csv(path)
     if len(points.positions) == 0:
         raise InputError(f"{path}: holds no points")
     return points
 
 
+def _read_csv(path: Path) -> Points:
+    """Slicer's own CSV names its axes l, p, s or r, a, s."""
+    text = read_text(path)
+    for axes, system in ((AXES, "RAS"), ("ras", "RAS"), ("lps", "LPS")):
+        if table := parse_table(text, str(path), [[axis] for axis in axes]):
+            renamed = {table.index(axis): ours for axis, ours in zip(axes, AXES, strict=True) if axis != ours}
+            points = _from_table(replace(table, header=[renamed.get(*column) for column in enumerate(table.header)]))
+            return points.at(points.positions * SIGNS[system])
+    raise InputError(f"{path}: has no header row with the columns x, y and z (in RAS mm)")
+
+
 def _from_table(table: Table) -> Points:
-    axes = [index for axis in AXES if (index := table.find(axis)) is not None]
+    axes = [table.index(axis) for axis in AXES]
     positions = np.array([[table.number(line, axis) for axis in axes] for line in table.rows]).reshape(-1, 3)
     columns = tuple((title, [row[i] for row in table.rows.values()]) for i, title in enumerate(table.header))
     return Points(positions, columns, table.name)

@@ -31,6 +31,12 @@ class Table:
             raise InputError(f"{self.name}: has more than one column {key}")
         return None if key is None else present.index(key)
 
+    def index(self, *keys: str) -> int:
+        """`find`, for a column that must be there."""
+        if (index := self.find(*keys)) is None:
+            raise InputError(f"{self.name}: has no column {keys[0]}")
+        return index
+
     def number(self, line: int, column: int) -> float:
         """A cell's finite value, written with a decimal point or comma."""
         cell = self.rows[line][column]

@@ -1,0 +1,246 @@
+"""Carrying images, labels and points through a stored result."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..errors import InputError
+from ..geometry import Grid, Mapping, apply_matrix
+from ..geometry.grid import lattice
+from ..geometry.sampling import is_inside
+from ..io import RESULT_FILES, ImageSource, check_output, read_affine, read_mapping, read_points, read_report
+from ..io.batches import Manifest, Record, is_batch
+from ..io.datasets import match_by_name, stem_of
+from ..io.files import PathLike, as_path, check_writable, reading
+from ..io.images import (
+    IMAGE_ENDINGS,
+    as_intensities,
+    as_labels,
+    check_image_ending,
+    load_frames,
+    open_volume,
+    storage_type,
+    write_frames,
+)
+from ..io.points import POINT_ENDINGS, check_points_ending, write_points
+from ..io.scan_lists import list_collection
+from .outcome import Outcome, progress, worst_status
+
+# The frames of a series that are resampled together share the work of finding their coordinates.
+VALUES_PER_PASS = 1 << 25
+LEAST_DETERMINANT = 1e-6
+
+
+class StoredResult:
+    """A result folder, seen in one direction: things go from the `source` side to the `destination` side."""
+
+    def __init__(self, folder: Path, inverse: bool = False) -> None:
+        self.folder, self.inverse, self.report = folder, inverse, read_report(folder)
+        self.source, self.destination = ("fixed", "moving") if inverse else ("moving", "fixed")
+
+    def grid(self, side: str) -> Grid:
+        with reading(self.folder / "report.json"):
+            stored = self.report["grids"][side]
+            return Grid(stored["shape"], stored["affine"]).without_shear()
+
+    def mapping(self, side: str) -> Mapping:
+        """The mapping on this side's grid. It takes the side's points across, and pulls images onto it."""
+        return read_mapping(self.folder / ("warp.nii.gz" if side == "fixed" else "inverse_warp.nii.gz"))
+
+    def affine(self, side: str) -> np.ndarray:
+        """The linear part of `mapping(side)`."""
+        matrix = read_affine(self.folder / "affine.mat")
+        return matrix if side == "fixed" else np.linalg.inv(matrix)
+
+    @property
+    def hint(self) -> str:
+        return f"{'drop' if self.inverse else 'add'} --inverse to go the other way, or --force to go on"
+
+
+@dataclass(frozen=True)
+class _Request:
+    """One call's options. `kind` is image, labels, points or jacobian."""
+
+    kind: str
+    inverse: bool
+    log: bool
+    nonlinear_only: bool
+    force: bool
+
+
+def apply(
+    result: PathLike,
+    output: PathLike,
+    *,
+    image: ImageSource | None = None,
+    labels: ImageSource | None = None,
+    points: PathLike | None = None,
+    jacobian: bool = False,
+    inverse: bool = False,
+    log: bool = False,
+    nonlinear_only: bool = False,
+    force: bool = False,
+) -> Outcome:
+    """Carries one of `image`, `labels` or `points` from moving to fixed, or writes the `jacobian`.
+
+    Args:
+        result: the folder of a registration, or of a batch. For a batch, `output` is a folder, and the input is either
+            one file for all scans, or a folder or glob of files that are named like the scans.
+        jacobian: moving volume over fixed volume, on the fixed grid. `log` takes its natural logarithm, and
+            `nonlinear_only` divides by the affine's determinant.
+        inverse: swaps the roles of fixed and moving.
+        force: accepts input that seems to belong to the other direction.
+    """
+    given = {"image": image, "labels": labels, "points": points, "jacobian": jacobian or None}
+    kinds = [kind for kind, source in given.items() if source is not None]
+    if len(kinds) != 1:
+        raise InputError("apply needs exactly one of --image, --labels, --points and --jacobian")
+    if (log or nonlinear_only) and not jacobian:
+        raise InputError("--log and --nonlinear_only go with --jacobian")
+    request = _Request(kinds[0], inverse, log, nonlinear_only, force)
+    run = _apply_to_batch if is_batch(as_path(result)) else _apply_to_one
+    return run(as_path(result), None if jacobian else given[request.kind], as_path(output), request)
+
+
+def _apply_to_one(folder: Path, source: ImageSource | None, output: Path, request: _Request) -> Outcome:
+    result = StoredResult(folder, request.inverse)
+    (check_points_ending if request.kind == "points" else check_image_ending)(output)
+    check_output(output, [source, *(folder / name for name in RESULT_FILES)])
+    if source is None:
+        notes = _write_jacobian(result, output, request)
+    elif request.kind == "points":
+        notes = _carry_points(result, str(source), output, request.force)
+    else:
+        notes = _carry_volume(result, source, output, request)
+    reasons = [f"{folder}: the registration is suspect: {reason}" for reason in result.report["reasons"]]
+    return Outcome(f"Wrote {output}", [output], result.report["status"], reasons, notes)
+
+
+def _carry_volume(result: StoredResult, source: ImageSource, output: Path, request: _Request) -> list[str]:
+    volume, are_labels = open_volume(source), request.kind == "labels"
+    if math.prod(volume.shape[4:]) > 1:
+        raise InputError(f"{volume.name}: holds vectors or tensors ({volume.size_text}), which would need turning")
+    if not request.force:
+        _check_direction(result, volume.grid, volume.name)
+    values, mapping = load_frames(volume), result.mapping(result.destination)
+    dtype = np.dtype(np.float32)
+    if are_labels:
+        dtype = values.dtype.newbyteorder("=") if values.dtype.kind in "iu" else storage_type(values.round())
+    step = max(1, VALUES_PER_PASS // max(math.prod(mapping.grid.shape), math.prod(volume.grid.shape)))
+    notes: list[str] = []
+
+    def frames() -> Iterator[np.ndarray]:
+        for start in progress(range(0, len(values), step), "part"):
+            part = (as_labels if are_labels else as_intensities)(values[start : start + step], volume)
+            notes[:] = max(notes, list(part.notes), key=len)
+            yield from mapping.pull(part, nearest=are_labels).data.numpy()
+
+    write_frames(output, mapping.grid, frames(), len(values), dtype, volume.seconds_per_frame * (len(values) > 1))
+    return notes
+
+
+def _check_direction(result: StoredResult, grid: Grid, name: str) -> None:
+    grid, source = grid.without_shear(), result.grid(result.source)
+    if _same_voxels(grid, source):
+        return
+    if _same_voxels(grid, result.grid(result.destination)):
+        raise InputError(f"{name}: lies on the {result.destination} grid, not the {result.source} one; {result.hint}")
+    if not _reaches(grid, source) and not _reaches(source, grid):
+        raise InputError(f"{name}: lies wholly outside the {result.source} image; {result.hint}")
+
+
+def _same_voxels(a: Grid, b: Grid) -> bool:
+    """Whether two grids have the same voxels, in any axis order."""
+    gaps = np.linalg.norm(a.corners[:, None] - b.corners, axis=-1).min(1)
+    return sorted(a.shape) == sorted(b.shape) and bool(gaps.max() < 0.25 * a.spacing.min())
+
+
+def _reaches(a: Grid, b: Grid, samples: int = 9) -> bool:
+    """Whether any of a coarse lattice over `a` lies in `b`."""
+    spread = np.diag([*(np.array(a.shape) - 1) / (samples - 1), 1])
+    return bool(is_inside(lattice(b.to_voxel @ a.affine @ spread, [samples] * 3, torch.device("cpu")), b.shape).any())
+
+
+def _carry_points(result: StoredResult, source: str, output: Path, force: bool) -> list[str]:
+    points, grid = read_points(source), result.grid(result.source)
+    outside = int((~is_inside(apply_matrix(grid.to_voxel, torch.from_numpy(points.positions.T)), grid.shape)).sum())
+    if outside == len(points.positions) and not force:
+        raise InputError(f"{source}: no point lies in the {result.source} image, in RAS mm; {result.hint}")
+    moved = result.mapping(result.source).map_points(points.positions, beyond=result.affine(result.source))
+    write_points(output, points.at(moved))
+    return (
+        [f"{source}: {outside} points lie outside the {result.source} image and follow the affine"] if outside else []
+    )
+
+
+def _write_jacobian(result: StoredResult, output: Path, request: _Request) -> list[str]:
+    mapping = result.mapping(result.destination)
+    determinant, notes = mapping.jacobian_determinant(), []
+    if request.nonlinear_only:
+        determinant /= np.linalg.det(result.affine(result.destination))
+    if request.log:
+        if folded := int((determinant <= 0).sum()):
+            notes.append(f"{result.folder}: {folded} folded voxels are written as log({LEAST_DETERMINANT:g})")
+        determinant.clamp_(min=LEAST_DETERMINANT).log_()
+    write_frames(output, mapping.grid, [determinant.numpy()], 1, np.float32)
+    return notes
+
+
+def _apply_to_batch(folder: Path, source: ImageSource | None, output: Path, request: _Request) -> Outcome:
+    manifest = Manifest.read(folder)
+    if output.name.lower().endswith(IMAGE_ENDINGS + POINT_ENDINGS):
+        raise InputError(f"{output}: must be a folder, since {folder} is a batch")
+    check_writable(output, output)
+    sources = _sources_by_scan(source, manifest, request)
+    outcomes = []
+    for scan in progress(manifest.scans, "scan"):
+        try:
+            if (status := Record.read(folder, manifest, scan).status) not in ("ok", "suspect"):
+                raise InputError(f"{folder / scan}: has no result; the registration is {status}")
+            if scan not in sources:
+                raise InputError(f"{source}: has no file named like {scan}")
+            name = _output_name(scan, sources[scan], request)
+            outcomes.append(_apply_to_one(folder / scan, sources[scan], output / name, request))
+        except InputError as error:
+            outcomes.append(Outcome("", status="failed", reasons=[str(error)]))
+    files = [file for outcome in outcomes for file in outcome.files]
+    return Outcome(
+        f"Wrote {len(files)} of {len(outcomes)} files into {output}",
+        files,
+        worst_status(outcome.status for outcome in outcomes),
+        list(dict.fromkeys(reason for outcome in outcomes for reason in outcome.reasons)),
+        list(dict.fromkeys(note for outcome in outcomes for note in outcome.notes)),
+    )
+
+
+def _sources_by_scan(
+    source: ImageSource | None, manifest: Manifest, request: _Request
+) -> dict[str, ImageSource | None]:
+    if isinstance(source, str | Path):
+        files = list_collection(source, POINT_ENDINGS if request.kind == "points" else IMAGE_ENDINGS)
+        if files is not None:
+            return dict(match_by_name(files, manifest.scans)[0])
+    if source is not None and not request.inverse and not request.force:
+        raise InputError(
+            f"{source if isinstance(source, str | Path) else 'the image'}: one file cannot lie in every scan's space; "
+            "add --inverse to bring it from the template, give a folder with a file for each scan, or add --force"
+        )
+    return dict.fromkeys(manifest.scans, source)
+
+
+def _output_name(scan: str, source: ImageSource | None, request: _Request) -> str:
+    if source is None:
+        parts = {"inverse": request.inverse, "nonlinear": request.nonlinear_only, "log": request.log, "jacobian": True}
+        return "_".join([scan, *(part for part, applies in parts.items() if applies)]) + ".nii.gz"
+    if not isinstance(source, str | Path):
+        return f"{scan}_{request.kind}.nii.gz"
+    path = Path(source)
+    stem, ending = stem_of(path), ".nii.gz"
+    if request.kind == "points":
+        ending = {".fcsv": ".fcsv", ".json": ".mrk.json"}.get(path.suffix.lower(), ".csv")
+    is_scans_own = bool(match_by_name([path], [scan])[0])
+    return f"{stem}_warped{ending}" if is_scans_own else f"{scan}_{stem}{ending}"
