@@ -5,6 +5,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
 
@@ -295,6 +296,8 @@ def main() -> None:
     """The console script."""
     from .process import tune_for_command_line
 
+    if isinstance(sys.stdout, TextIOWrapper):  # A file name that the terminal cannot show must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:], tune_for_command_line))
 
 

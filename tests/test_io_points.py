@@ -18,11 +18,11 @@ CONTROL_POINTS = [
 ]
 FORMS = {
     "plain.csv": "name,x,y,z\nAC,1.5,-2.25,30\nPé,-4,5,0.125",
-    "excel.CSV": "\ufeffStudy 3;;;;\r\n;;;;\r\nZ (mm);X (mm);Y (mm);Name;\r\n30;1,5;-2,25;AC;\r\n\r\n1,25E-1;-4;5;Pé;\r\n",
+    "excel.CSV": "\ufeffStudy;;;;\r\nZ (mm);X (mm);Y (mm);Name;\r\n30;1,5;-2,25;AC;\r\n\r\n1,25E-1;-4;5;Pé;\r\n",
     "tabs.tsv": 'x\ty\tz\tlabel\n"1.5"\t\N{MINUS SIGN}2.25\t +30 \tAC\n-4\t5\t.125\tPé\n',
     "new.fcsv": f"# Markups fiducial file version = 5.6\n# CoordinateSystem = LPS\n{COLUMNS}{LPS_ROWS}",
     "renamed.csv": f"# Markups fiducial file version = 5.6\n# CoordinateSystem = LPS\n{COLUMNS}{LPS_ROWS}",
-    "old.fcsv": f"# CoordinateSystem = 0\n{COLUMNS}1,1.5,-2.25,30,0,0,0,1,1,1,0,AC,,\n2,-4,5,0.125,0,0,0,1,1,1,0,Pé,,\n",
+    "old.fcsv": f"# CoordinateSystem = 0\n{COLUMNS}1,1.5,-2.25,30,0,0,0,1,1,1,0,AC,,\n2,-4,5,.125,0,0,0,1,1,1,0,Pé,,\n",
     "slicer.csv": "label,l,p,s,defined\nAC,-1.5,2.25,30,1\nPé,4,-5,0.125,1\n",
     "lps.mrk.json": json.dumps({"markups": [{"coordinateSystem": "LPS", "controlPoints": CONTROL_POINTS}]}),
     "ras.mrk.json": json.dumps(

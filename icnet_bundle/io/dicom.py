@@ -1,4 +1,4 @@
-"""A folder of DICOM slices. ITK decodes them; their own positions place them, so that a gap or a tilt is never hidden."""
+"""A folder of DICOM slices. ITK decodes them; their own positions place them, so no gap or tilt is hidden."""
 
 from collections import Counter
 from dataclasses import dataclass

@@ -25,6 +25,7 @@ SECONDS_PER_UNIT = {16: 1e-3, 24: 1e-6}
 FORMS_AGREE_MM = 0.25
 DEFLATE_BEST_RATIO = 1032
 MGH_ORIENTATION_FLAG = slice(28, 30)
+BLOCK_BYTES = 1 << 20
 PLANES_PER_WRITE = 16
 
 
@@ -53,17 +54,12 @@ def open_nibabel_file(path: Path, name: str) -> Volume:
         kind = _image_class(stream.read(nib.Nifti2Header.sizeof_hdr), path)
         stream.seek(0)
         header = kind.header_class.from_fileobj(stream)
+        if header.get_data_offset() == 0:  # Some writers leave it unset; the voxels then follow the header.
+            header.set_data_offset(header.single_vox_offset)
 
     def load() -> np.ndarray:
         with reading(name), _open(path) as stream:
-            voxels = nib.arrayproxy.ArrayProxy(stream, header, mmap=False)
-            needed = voxels.offset + math.prod(map(int, voxels.shape)) * voxels.dtype.itemsize
-            if needed > path.stat().st_size * (DEFLATE_BEST_RATIO if _is_gzipped(path) else 1):
-                raise EOFError
-            values = np.asanyarray(voxels)
-            while stream.read(1 << 20):  # gzip verifies its checksum only at the end.
-                pass
-            return values
+            return _read_values(stream, header, path)
 
     shape = tuple(map(int, header.get_data_shape()))
     if kind is nib.MGHImage:
@@ -72,6 +68,22 @@ def open_nibabel_file(path: Path, name: str) -> Volume:
         affine, notes = _choose_form(header, shape, name)
     seconds = float(header["pixdim"][4]) * SECONDS_PER_UNIT.get(int(header["xyzt_units"]) & 56, 1.0)
     return Volume(name, shape, _in_mm(affine, header), load, notes, seconds)
+
+
+def _read_values(stream: Any, header: Any, path: Path) -> np.ndarray:
+    """Fills the array block by block. Left to nibabel, a gzipped volume would be held twice."""
+    layout = nib.arrayproxy.ArrayProxy(stream, header)
+    size = math.prod(map(int, layout.shape)) * layout.dtype.itemsize
+    if layout.offset + size > path.stat().st_size * (DEFLATE_BEST_RATIO if _is_gzipped(path) else 1):
+        raise EOFError
+    stream.seek(layout.offset)
+    stored = np.empty(size, np.uint8)
+    if sum(stream.readinto(stored[start : start + BLOCK_BYTES]) for start in range(0, size, BLOCK_BYTES)) < size:
+        raise EOFError
+    while stream.read(BLOCK_BYTES):  # gzip verifies its checksum only at the end.
+        pass
+    values = stored.view(layout.dtype).reshape(layout.shape, order="F")
+    return nib.volumeutils.apply_read_scaling(values, np.float64(layout.slope), np.float64(layout.inter))
 
 
 def open_nibabel_image(image: Any) -> Volume:

@@ -20,10 +20,9 @@ AXES = ("x", "y", "z")
 NAME_COLUMNS = ("label", "name", "id")
 # Slicer before 4.11 wrote 0 and 1.
 SIGNS = {"RAS": np.ones(3), "0": np.ones(3), "LPS": RAS_TO_LPS.diagonal()[:3], "1": RAS_TO_LPS.diagonal()[:3]}
-FCSV_DEFAULTS = {
-    **{"id": "", "x": "", "y": "", "z": "", "ow": "0", "ox": "0", "oy": "0", "oz": "1"},
-    **{"vis": "1", "sel": "1", "lock": "0", "label": "", "desc": "", "associatedNodeID": ""},
-}
+FCSV_COLUMNS = "id,x,y,z,ow,ox,oy,oz,vis,sel,lock,label,desc,associatedNodeID"
+FCSV_BLANK_ROW = ",,,,0,0,0,1,1,1,0,,,"
+FCSV_DEFAULTS = dict(zip(FCSV_COLUMNS.split(","), FCSV_BLANK_ROW.split(","), strict=True))
 MARKUPS_SCHEMA = (
     "https://raw.githubusercontent.com/slicer/slicer/master/Modules/Loadable/Markups/Resources/Schema/"
     "markups-schema-v1.0.3.json#"
@@ -182,9 +181,7 @@ def _write_fcsv(path: Path, points: Points) -> None:
     columns |= {"label": points.names, "desc": _descriptions(points)}
     columns["id"] = points.column("id") or [str(number + 1) for number in range(count)]
     with atomic_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        file.write(
-            f"# Markups fiducial file version = 4.11\n# CoordinateSystem = LPS\n# columns = {','.join(columns)}\n"
-        )
+        file.write(f"# Markups fiducial file version = 4.11\n# CoordinateSystem = LPS\n# columns = {FCSV_COLUMNS}\n")
         csv.writer(file, lineterminator="\n").writerows(zip(*columns.values(), strict=True))
 
 

@@ -77,7 +77,8 @@ def parse_table(text: str, name: str, required: Sequence[Collection[str]]) -> Ta
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
             for header in reader:
                 if all(any(column_key(title) in titles for title in header) for titles in required):
-                    candidates.append((header, {reader.line_num: row for row in reader if "".join(row).strip()}))
+                    numbered = [(reader.line_num, row) for row in reader]
+                    candidates.append((header, {line: row for line, row in numbered if "".join(row).strip()}))
     if not candidates:
         return None
     header, rows = max(candidates, key=lambda candidate: len(candidate[0]))

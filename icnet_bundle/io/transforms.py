@@ -11,7 +11,7 @@ from .images import load_frames, open_volume, to_tensor, without_shear
 from .nifti import write_nifti
 from .volume import RAS_TO_LPS
 
-# A MATLAB 4 variable starts with its type (0 is little-endian double), rows, columns, a complex flag and the name's length.
+# A MATLAB 4 variable starts with its type, rows, columns, a flag for complex numbers and its name's length.
 MATLAB_HEADER = struct.Struct("<5i")
 MATLAB_TYPES = {0: np.dtype("<f8"), 10: np.dtype("<f4")}
 
