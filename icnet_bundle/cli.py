@@ -184,9 +184,7 @@ def prepare(inputs: str, *, output: str, overwrite: bool = False) -> int:
     """
     from .studies.prepare import prepare
 
-    prepare(inputs, output, overwrite=overwrite)
-    print(f"Wrote {output}")
-    return 0
+    return _show(prepare(inputs, output, overwrite=overwrite))
 
 
 COMMANDS: dict[str, Callable[..., int]] = {

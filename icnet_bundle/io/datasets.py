@@ -1,5 +1,6 @@
 """Data set folders: `images/`, and optionally `labels/` and `landmarks/`, matched by file name."""
 
+import hashlib
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from .files import PathLike, as_path, reading
-from .images import IMAGE_ENDINGS
+from .images import IMAGE_ENDINGS, read_grid
 from .points import POINT_ENDINGS
 from .tables import read_table
 
@@ -64,6 +65,24 @@ def list_dataset(folder: PathLike) -> list[Case]:
         person = stem.split("_")[0] if stem.startswith("sub-") else _less_suffix(stem)
         cases.append(Case(case_id, person, image, labels.get(stem), landmarks.get(stem)))
     return cases
+
+
+def check_grids(case: Case) -> None:
+    """Refuses, from the headers alone, a scan that cannot be opened or labels that do not lie on it."""
+    grid = read_grid(case.image)
+    if case.labels is not None and not read_grid(case.labels).matches(grid, tolerance_mm=0.1 * grid.spacing.min()):
+        raise InputError(f"{case.labels}: lies on another grid than its scan {case.image.name}; resample the labels")
+
+
+def digest(path: Path | None) -> str:
+    """A hash of a file's bytes, or of those of a folder's files."""
+    if path is None:
+        return "none"
+    total = hashlib.sha256()
+    with reading(path):
+        for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+            total.update(file.read_bytes())
+    return total.hexdigest()[:16]
 
 
 def _less_suffix(stem: str) -> str:
