@@ -14,6 +14,12 @@ _HOMES = {
     "ICNet": "networks",
     "InverseConsistencyLoss": "losses",
     "PyramidICNet": "networks",
+    "apply": "studies.apply",
+    "batch": "studies.batch",
+    "landmarks": "studies.landmarks",
+    "segment": "studies.segment",
+    "Registrar": "registration",
+    "register": "registration",
 }
 __all__ = sorted(_HOMES)
 

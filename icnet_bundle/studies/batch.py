@@ -1,0 +1,187 @@
+"""Many scans onto one template, resumably."""
+
+import json
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from pathlib import Path
+
+from torch import distributed
+
+from ..errors import InputError
+from ..geometry import Image
+from ..io import (
+    RESULT_FILES,
+    ImageSource,
+    check_output,
+    check_result_folder,
+    read_grid,
+    read_image,
+    read_mask,
+    read_report,
+)
+from ..io.batches import MANIFEST, PAGE, SUMMARY, Manifest, Record, assign_ids, is_batch
+from ..io.datasets import match_by_name
+from ..io.files import PathLike, as_path, one_line
+from ..io.images import IMAGE_ENDINGS
+from ..io.results import holds_result
+from ..io.scan_lists import ListedScan, list_collection, list_scans
+from ..registration import Model, Registrar
+from ..workflows.processes import default_device, leave_processes, own_share, rank, wait_for_all
+from .batch_report import measures_of, write_overview
+from .outcome import Outcome, progress, worst_status
+from .pictures import Thumbnails
+
+SECONDS_BETWEEN_OVERVIEWS = 60
+# A process that finds its share done already waits for the others' whole share.
+LONGEST_WAIT = timedelta(days=14)
+
+
+def batch(
+    fixed: ImageSource,
+    inputs: PathLike | Sequence[PathLike],
+    output: PathLike,
+    *,
+    preset: str = "default",
+    transform: str = "deformable",
+    fixed_mask: ImageSource | None = None,
+    moving_mask: PathLike | None = None,
+    model: str | Path | Model = "default",
+    device: str | None = None,
+    overwrite: bool = False,
+) -> Outcome:
+    """Registers every scan to `fixed`, into `output/<id>/`, and writes `summary.csv` and `index.html`.
+
+    A scan that fails does not stop the others. A second call does only what is missing or has changed. Under
+    `torchrun` the processes share the list, and all but the first return an outcome without files.
+
+    Args:
+        inputs: one or more folders, BIDS trees, globs, lists or scans.
+        moving_mask: a folder or glob of masks that are named like the scans, or one mask for all.
+        overwrite: replaces a batch of another template or other settings.
+    """
+    folder = as_path(output)
+    inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    listed = list_scans(inputs, outside=folder)
+    for name in (MANIFEST, SUMMARY, PAGE):
+        check_output(folder / name, inputs, overwrite=overwrite or is_batch(folder))
+    if (folder / "report.json").exists():
+        raise InputError(f"{folder}: holds the result of a single registration; choose another output")
+    template, mask = read_image(fixed), None if fixed_mask is None else read_mask(fixed_mask)
+    with _together():
+        registrar = Registrar(preset=preset, transform=transform, model=model, device=device or str(default_device()))
+        identity = json.loads(json.dumps(registrar.identity(template, template, mask)))
+        earlier = _earlier_sources(folder, identity, overwrite)
+        scans = _with_masks(assign_ids(listed, folder, earlier), moving_mask)
+        sources = earlier | {name: str(scan.path) for name, scan in scans.items()}
+        manifest = Manifest(template.name, identity, list(scans), sources)
+        wait_for_all()
+        if rank() == 0:
+            manifest.write(folder)
+        wait_for_all()
+        worker = _Worker(registrar, template, mask, [fixed, fixed_mask], folder, manifest, Thumbnails(template))
+        overview_due = 0.0
+        for name in progress(own_share(manifest.scans), "scan", rank()):
+            if rank() == 0 and time.monotonic() >= overview_due:
+                write_overview(folder, manifest)
+                overview_due = time.monotonic() + SECONDS_BETWEEN_OVERVIEWS
+            worker.attempt(name, scans[name])
+        wait_for_all()
+        return _outcome(write_overview(folder, manifest), folder) if rank() == 0 else Outcome("")
+
+
+@contextmanager
+def _together() -> Iterator[None]:
+    """Joins `torchrun`'s other processes, and leaves with them: it stops them all when one exits with an error."""
+    joins = distributed.is_torchelastic_launched() and not distributed.is_initialized()
+    if joins:
+        distributed.init_process_group("gloo", timeout=LONGEST_WAIT)
+    yield
+    if joins:
+        leave_processes()
+
+
+def _earlier_sources(folder: Path, identity: dict, overwrite: bool) -> dict[str, str]:
+    if not is_batch(folder):
+        return {}
+    earlier = Manifest.read(folder)
+    if earlier.identity != identity and not overwrite:
+        raise InputError(
+            f"{folder}: holds a batch of another template or other settings; pass --overwrite to replace it"
+        )
+    return earlier.sources
+
+
+def _with_masks(scans: dict[str, ListedScan], masks: PathLike | None) -> dict[str, ListedScan]:
+    """Gives a mask to each scan that has none from its list."""
+    if masks is None:
+        return scans
+    if (files := list_collection(masks, IMAGE_ENDINGS)) is None:
+        read_grid(masks)
+        matched = dict.fromkeys(scans, as_path(masks))
+    elif not (matched := match_by_name(files, list(scans))[0]):
+        raise InputError(f"{masks}: no mask is named like any scan")
+    if missing := [name for name, scan in scans.items() if name not in matched and scan.mask is None]:
+        raise InputError(
+            f"{masks}: has no mask for {missing[0]}; to mask only some scans, use a list with a mask column"
+        )
+    return {name: replace(scan, mask=scan.mask or matched[name]) for name, scan in scans.items()}
+
+
+@dataclass(frozen=True)
+class _Worker:
+    """Brings one scan's result and record up to date. `shared_inputs` are the files that no result may replace."""
+
+    registrar: Registrar
+    template: Image
+    template_mask: Image | None
+    shared_inputs: list[object]
+    folder: Path
+    manifest: Manifest
+    thumbnails: Thumbnails
+
+    def attempt(self, name: str, scan: ListedScan) -> None:
+        try:
+            self._update(name, scan)
+        except Exception as error:  # Whatever one scan does, the others go on.
+            cause = (
+                str(error)
+                if isinstance(error, InputError)
+                else f"{scan.path}: {type(error).__name__}: {one_line(error)}"
+            )
+            Record(name, "failed", [cause]).write(self.folder, self.manifest)
+
+    def _update(self, name: str, scan: ListedScan) -> None:
+        pair = self.template, read_image(scan.path)
+        masks = self.template_mask, None if scan.mask is None else read_mask(scan.mask)
+        output, identity = self.folder / name, self.registrar.identity(*pair, *masks)
+        check_result_folder(output, identity, overwrite=True, inputs=[scan.path, scan.mask, *self.shared_inputs])
+        if not holds_result(output, identity) or not all((output / file).exists() for file in RESULT_FILES):
+            Record(name).write(self.folder, self.manifest)
+            warped = self.registrar.run(*pair, output, *masks, overwrite=True).warped
+        elif Record.read(self.folder, self.manifest, name).identity != read_report(output)["identity"]:
+            warped = read_image(output / "warped.nii.gz")
+        else:
+            return
+        report = read_report(output)
+        findings = report["status"], report["reasons"], list(pair[1].notes), measures_of(report)
+        Record(name, *findings, self.thumbnails(warped), report["identity"]).write(self.folder, self.manifest)
+
+
+def _outcome(records: list[Record], folder: Path) -> Outcome:
+    counts = Counter(record.status for record in records)
+    tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+    reasons = [
+        f"{record.id}: {record.status}: {'; '.join(record.reasons) or 'do all processes see the same output folder?'}"
+        for record in records
+        if record.status != "ok"
+    ]
+    notes = [note for record in records for note in record.notes]
+    files = [folder / SUMMARY, folder / PAGE]
+    return Outcome(
+        f"{len(records)} scans: {tally}\nLook at {folder / PAGE}", files, worst_status(counts), reasons, notes
+    )

@@ -1,0 +1,131 @@
+"""Labels from atlases: each is registered to the scan, and they vote."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from ..errors import InputError
+from ..geometry import Grid, Image, Mapping
+from ..geometry.grid import bounding_box
+from ..io import ImageSource, atomic_file, check_output, read_image, read_labels, write_image, write_table
+from ..io.datasets import read_label_names, stem_of
+from ..io.files import PathLike
+from ..io.images import check_image_ending, without_shear
+from ..registration import Model, Registrar
+from ..registration.intensity import normalise, zero_background
+from ..registration.similarity import local_correlation
+from .atlases import Atlases, Panel
+from .fusion import vote
+from .outcome import Outcome, progress
+from .pictures import segmentation_picture
+
+FUSIONS = ("local", "majority")
+WINDOW_RADIUS_MM = 2.0
+# An atlas's weight is exp(SHARPNESS * correlation).
+SHARPNESS = 6.0
+MARGIN_MM = 6.0
+
+Box = tuple[slice, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class _Ballot:
+    """One atlas's labels and weights within a box of the scan's grid. Beyond the box it votes for the background."""
+
+    box: Box
+    labels: Tensor
+    weights: Tensor | None
+
+
+def segment(
+    image: ImageSource,
+    atlases: Atlases,
+    output: PathLike,
+    *,
+    fusion: str = "local",
+    preset: str = "default",
+    model: str | Path | Model = "default",
+    device: str | None = None,
+) -> Outcome:
+    """Writes a label map of `image`, and beside it `<name>_volumes.csv` and `<name>_qc.png`.
+
+    Args:
+        atlases: a folder with `images/` and `labels/`, or some of its cases.
+        fusion: `local` weights each atlas at each voxel by its correlation with the scan there. `majority` is the
+            ICNet paper's plain vote.
+    """
+    if fusion not in FUSIONS:
+        raise InputError(f"fusion must be one of {', '.join(FUSIONS)}, not {fusion!r}")
+    panel: Panel[_Ballot] = Panel(atlases, "labels")
+    output = Path(output)
+    check_image_ending(output)
+    beside = [output.with_name(f"{stem_of(output)}_{name}") for name in ("volumes.csv", "qc.png")]
+    files = [check_output(path, [image, *panel.files]) for path in (output, *beside)]
+    names = read_label_names(atlases) if isinstance(atlases, str | os.PathLike) else {}
+    target, registrar = read_image(image), Registrar(preset=preset, model=model, device=device)
+    tissue = without_shear(_tissue(target))
+    for case, path in progress(panel.atlases, "atlas"):
+        atlas, labels = read_image(case.image), read_labels(path)
+        if not labels.data.any():
+            raise InputError(f"{path}: holds no labels")
+        result = registrar(target, atlas)
+        ballot = _ballot(result.forward, labels, (tissue, _tissue(atlas)) if fusion == "local" else None)
+        panel.hear(case, ballot, result.status, result.reasons)
+    fused = Image(_count(panel.opinions, tissue.grid), tissue.grid)
+    picture = segmentation_picture(tissue, fused)
+    _write_volumes(files[1], fused, names)
+    with atomic_file(files[2]) as partial:
+        picture.save(partial)
+    write_image(files[0], fused)
+    return panel.outcome(files, target.notes)
+
+
+def _tissue(image: Image) -> Image:
+    return Image(normalise(zero_background(image.data), "tissue"), image.grid)
+
+
+def _ballot(forward: Mapping, labels: Image, pair: tuple[Image, Image] | None) -> _Ballot:
+    """`pair` is the scan and the atlas, for the weights."""
+    carried, voxel_mm = forward.pull(labels, nearest=True).data, forward.grid.voxel_volume ** (1 / 3)
+    box = bounding_box(carried != 0, round(MARGIN_MM / voxel_mm)) if carried.any() else (slice(0, 1),) * 3
+    if pair is None:
+        return _Ballot(box, carried[box].cpu().clone(), None)
+    grid = forward.grid.cropped([side.start for side in box], [side.stop for side in box])
+    warped = Mapping(forward.displacement[:, *box].contiguous(), grid).pull(pair[1]).data
+    correlation = local_correlation(
+        pair[0].data[box].to(warped.device), warped, max(1, round(WINDOW_RADIUS_MM / voxel_mm))
+    )
+    if correlation.mean() < 0:  # An atlas of another contrast.
+        correlation.neg_()
+    return _Ballot(box, carried[box].cpu().clone(), correlation.mul_(SHARPNESS).exp_().half().cpu())
+
+
+def _count(ballots: list[_Ballot], grid: Grid) -> Tensor:
+    """The winning labels on the whole grid. Only the box around all ballots is worked on."""
+    sides = list(zip(*(ballot.box for ballot in ballots), strict=True))
+    union = tuple(slice(min(one.start for one in side), max(one.stop for one in side)) for side in sides)
+
+    def widened(values: Tensor, box: Box, fill: float) -> Tensor:
+        wide = values.new_full([side.stop - side.start for side in union], fill)
+        wide[*(slice(own.start - side.start, own.stop - side.start) for own, side in zip(box, union, strict=True))] = (
+            values
+        )
+        return wide
+
+    labels = [widened(ballot.labels, ballot.box, 0) for ballot in ballots]
+    weights = [widened(one.weights, one.box, 1) for one in ballots if one.weights is not None]
+    winners = vote(labels, weights or None)
+    fused = winners.new_zeros(grid.shape)
+    fused[union] = winners
+    return fused
+
+
+def _write_volumes(path: Path, labels: Image, names: dict[int, str]) -> None:
+    ids, counts = (column.tolist() for column in labels.data[labels.data != 0].unique(return_counts=True))
+    rows = [
+        [label, names.get(label, ""), count, round(count * labels.grid.voxel_volume, 2)]
+        for label, count in zip(ids, counts, strict=True)
+    ]
+    write_table(path, ["label", "name", "voxels", "volume_mm3"], rows)
