@@ -1,0 +1,95 @@
+"""Measuring a result, and deciding whether to doubt it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..geometry import Grid, Image, Mapping, box_mean, resample
+from ..geometry.grid import apply_matrix, lattice
+from ..geometry.resampling import block_average
+from ..geometry.sampling import Interpolator, is_inside
+from .scan import FAINTEST_TISSUE, Scan, working_grid
+from .similarity import local_correlation
+
+VOXELS_ACROSS = 52
+LEAST_SIMILARITY = {"linear": 0.12, "deformable": 0.25}
+LEAST_SIMILARITY_WITHOUT_BRAIN = 0.5
+LEAST_MASKED_SHARE = 0.2
+LEAST_OVERLAP = 0.15
+STRETCH_RANGE = (0.6, 1 / 0.6)
+ROUND_TRIP_POINTS = 50_000
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """`similarity` is the mean squared local correlation inside the tissue that both scans show, from 0 to 1.
+    `overlap` is that tissue's share of the fixed scan's."""
+
+    similarity: float
+    overlap: float
+
+
+class Comparison:
+    """Compares the fixed tissue with the moving tissue through any transform, on a grid of about 3 mm for a brain."""
+
+    def __init__(self, fixed: Scan, moving: Scan) -> None:
+        box = working_grid(fixed, float(np.cbrt(fixed.tissue.grid.voxel_volume)))
+        side = np.cbrt(np.prod(box.shape) * box.voxel_volume)
+        self.grid = box.with_spacing(max(side / VOXELS_ACROSS, box.spacing[0]))
+        self.fixed, self.fixed_known = fixed.values_on(self.grid), fixed.known_on(self.grid)
+        self.moving, self.moving_known = block_average(moving.tissue, self.grid), moving.known
+
+    def __call__(self, transform: np.ndarray | Mapping) -> Agreement:
+        world = lattice(self.grid.affine, self.grid.shape, self.fixed.device)
+        if isinstance(transform, Mapping):
+            world += resample(Image(transform.displacement, transform.grid), self.grid, extend=True)
+        else:
+            world = apply_matrix(transform, world)
+        voxels = apply_matrix(self.moving.grid.to_voxel, world)
+        warped = Interpolator(self.moving.data[None])(voxels)[0] * is_inside(voxels, self.moving.grid.shape)
+        present = self.fixed > FAINTEST_TISSUE
+        shared = present & (warped > FAINTEST_TISSUE)
+        if self.fixed_known is not None:
+            shared &= self.fixed_known > 0.99
+        if known := self.moving_known:
+            shared &= Interpolator(known.data[None])(apply_matrix(known.grid.to_voxel, world))[0] > 0.99
+        # The outline of any two stripped brains correlates, so only the inside tells.
+        inside = box_mean(shared.float(), 2) > 0.95
+        squared = local_correlation(self.fixed, warped, floor=1e-4)[inside].square()
+        similarity = float(squared.mean(dtype=torch.float64)) if len(squared) else 0.0
+        return Agreement(similarity, int(shared.sum()) / max(int(present.sum()), 1))
+
+
+def tissue_mask(scan: Scan, grid: Grid) -> Tensor:
+    """Where a scan has tissue, on a grid of its world."""
+    return resample(scan.tissue, grid) > FAINTEST_TISSUE
+
+
+def round_trip_mm(moving: Scan, forward: Mapping, inverse: Mapping, matrix: np.ndarray) -> float:
+    """The mean distance from moving tissue voxels to their images through the inverse and then the forward mapping."""
+    step = max(1, round((np.prod(inverse.grid.shape) / ROUND_TRIP_POINTS / 3) ** (1 / 3)))
+    sparse = Grid(-(-np.array(inverse.grid.shape) // step), inverse.grid.affine @ np.diag([step] * 3 + [1]))
+    points = apply_matrix(sparse.affine, tissue_mask(moving, sparse).nonzero().T.double()).T.cpu().numpy()
+    returned = forward.map_points(inverse.map_points(points), beyond=matrix)
+    return float(np.linalg.norm(returned - points, axis=1).mean()) if len(points) else 0.0
+
+
+def doubts(fixed: Scan, moving: Scan, matrix: np.ndarray, agreement: Agreement, deformable: bool) -> list[str]:
+    """The reasons to think that a result is wrong. None, if it looks right."""
+    reasons = []
+    for side, scan in (("fixed", fixed), ("moving", moving)):
+        if scan.masked_share < LEAST_MASKED_SHARE:
+            reasons.append(f"the {side} mask keeps only {scan.masked_share:.0%} of the brain; is it inverted?")
+        if scan.brain and not scan.has_brain and agreement.similarity < LEAST_SIMILARITY_WITHOUT_BRAIN:
+            reasons.append(f"no brain was found in {scan.image.name}")
+    stretches = np.linalg.svd(matrix[:3, :3], compute_uv=False)
+    if not STRETCH_RANGE[0] < stretches.min() <= stretches.max() < STRETCH_RANGE[1]:
+        reasons.append(f"the affine stretches by {stretches.min():.2f} to {stretches.max():.2f}")
+    if agreement.overlap < LEAST_OVERLAP:
+        reasons.append(f"the moving image covers only {agreement.overlap:.0%} of the fixed one")
+    least = LEAST_SIMILARITY["deformable" if deformable else "linear"]
+    if agreement.similarity < least:
+        reasons.append(f"the images still differ: similarity is {agreement.similarity:.2f}, below {least}")
+    return reasons

@@ -1,0 +1,85 @@
+"""Bringing intensities to the range that a network was trained on."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..io import read_image
+
+TISSUE_CEILING = 2.5
+SPATIAL = (-3, -2, -1)
+SAMPLE_SIZE = 200_000
+QUANTILES = 256
+
+
+def thinned(volume: Tensor) -> Tensor:
+    """An even sample of an (X, Y, Z) volume, large enough for its statistics."""
+    step = max(1, round((volume.numel() / SAMPLE_SIZE) ** (1 / 3)))
+    return volume[::step, ::step, ::step]
+
+
+def zero_background(volume: Tensor) -> Tensor:
+    """A copy of an (X, Y, Z) volume in which no signal reads as zero, however it was offset or z-scored.
+
+    Stray extreme voxels are clipped.
+    """
+    values = np.sort(thinned(volume).cpu().numpy(), axis=None)
+    levels, counts = np.unique(values, return_counts=True)
+    commonest = float(levels[counts.argmax()])
+    signal = values[values != commonest]
+    if len(signal) == 0:
+        return (volume - commonest).abs_()
+    # A blanked background is one exact value, far commoner than any level of real signal.
+    blanked = counts.max() > max(len(values) // 10, 5 * np.sort(counts)[-2])
+    if not blanked:
+        floor = float(values[len(values) // 1000])
+    elif (signal < commonest).mean() > 0.2:  # z-scored inside a mask, so that the blank lies among the tissue values
+        floor = float(signal[0])
+    else:
+        floor = commonest
+    shifted = (volume - floor).clamp_(0, 3 * (float(signal[-1 - len(signal) // 500]) - floor))
+    return shifted.masked_fill_(volume == commonest, 0) if blanked and floor != commonest else shifted
+
+
+def tissue_level(volume: Tensor) -> Tensor:
+    """The mean of the voxels above the mean, for each non-negative (..., X, Y, Z) volume. Never zero."""
+    bright = (volume >= volume.mean(SPATIAL, keepdim=True)).to(volume.dtype)
+    level = (volume * bright).sum(SPATIAL, keepdim=True) / bright.sum(SPATIAL, keepdim=True).clamp(min=1)
+    return torch.where(level > 0, level, 1)
+
+
+def normalise(volume: Tensor, method: str) -> Tensor:
+    """Normalises each (..., X, Y, Z) volume by itself. The background must be zero.
+
+    `tissue` brings tissue to about 1. `zscore` gives a mean of 0 and a variance of 1. `colin27` first matches the
+    histogram of the non-zero voxels to that template's, as the ICNet paper does.
+    """
+    if method == "tissue":
+        return (volume / tissue_level(volume)).clamp_(0, TISSUE_CEILING)
+    if method == "colin27":
+        matched = [match_colin27(one) for one in volume.reshape(-1, *volume.shape[-3:])]
+        volume = torch.stack(matched).view(volume.shape)
+    deviation, mean = torch.std_mean(volume, SPATIAL, keepdim=True, correction=0)
+    return (volume - mean) / torch.where(deviation > 0, deviation, 1)
+
+
+def match_colin27(volume: Tensor) -> Tensor:
+    """Maps the quantiles of a volume's positive voxels onto Colin27's, and leaves the rest at zero."""
+    if not (volume > 0).any():
+        return torch.zeros_like(volume)
+    own, wanted = _quantiles(volume), _colin27_quantiles().to(volume.device)
+    above = torch.searchsorted(own, volume.contiguous()).clamp_(1, QUANTILES - 1)
+    share = (volume - own[above - 1]) / (own[above] - own[above - 1]).clamp(min=torch.finfo(own.dtype).tiny)
+    return wanted[above - 1].lerp(wanted[above], share.clamp_(0, 1)) * (volume > 0)
+
+
+def _quantiles(volume: Tensor) -> Tensor:
+    values = volume[volume > 0].sort().values
+    return values[torch.arange(QUANTILES, device=values.device) * (len(values) - 1) // (QUANTILES - 1)]
+
+
+@cache
+def _colin27_quantiles() -> Tensor:
+    return _quantiles(read_image("colin27").data)

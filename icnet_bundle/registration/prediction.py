@@ -1,0 +1,84 @@
+"""Running a model's network on a pair."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..geometry import Grid, Image, gaussian_blur, resample
+from ..networks import PyramidICNet
+from .intensity import normalise
+from .model import Model
+from .pair import WorkingPair
+
+Inferer = Callable[[Tensor, nn.Module], Any]
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether the CPU computes in bfloat16 itself. Emulated, it is slower than float32."""
+    if device.type != "cpu" or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+class Predictor:
+    """A model's own copy of its network, on a device.
+
+    `inferer` is a MONAI inferer for volumes larger than its window. By default it is EDW with the model's window.
+    """
+
+    def __init__(self, model: Model, device: torch.device, inferer: Inferer | None = None) -> None:
+        self.settings, self.inferer = model.settings, inferer
+        self.network = copy.deepcopy(model.network).to(device).eval()
+        if isinstance(self.network, PyramidICNet) and has_fast_bfloat16(device):
+            self.network.bfloat16()  # its convolutions only: it keeps coordinates in the input's type
+
+    def __call__(self, pair: WorkingPair, field: Tensor | None = None, zoom: float = 1) -> Tensor:
+        """The forward field on the pair's grid, (3, X, Y, Z) in its voxels. Given a `field`, it improves on that."""
+        fixed, moving = _completed(pair, field)
+        coarse = pair.grid.with_spacing(self.settings.spacing / zoom)
+        if self.settings.alignment == "brain":
+            coarse = Grid.around(coarse.centre, -(-np.array(coarse.shape) // 8) * 8, coarse.affine[:3, :3])
+        both, ratio = torch.stack([fixed, moving]), float(coarse.spacing[0] / pair.grid.spacing[0])
+        if 1.2 < ratio < 1.7:  # too small a step for block averages
+            both = gaussian_blur(both, 0.3 * ratio)
+        inputs = normalise(resample(Image(both, pair.grid), coarse, average=True), self.settings.normalisation)
+        forward = self._infer(inputs[None], zoom)[0, :3].float() * ratio
+        step = resample(Image(forward, coarse), pair.grid, extend=True)
+        if field is None:
+            return step
+        composed = field + step
+        pair.compose(pair.at_active(step), field)
+        return composed.view(3, -1).scatter_(1, pair.active.expand(3, -1), pair.at_active(field)).view(field.shape)
+
+    def _infer(self, inputs: Tensor, zoom: float) -> Tensor:
+        size = np.array(inputs.shape[2:])
+        inferer = self.inferer
+        if inferer is not None and not hasattr(inferer, "roi_size"):
+            return inferer(inputs, self.network)
+        window = np.asarray(self.settings.window if inferer is None else inferer.roi_size)  # type: ignore[attr-defined]
+        window = np.minimum(np.where(window > 0, np.ceil(window * zoom), size), size).astype(int)
+        if (window == size).all():
+            return self.network(inputs)  # what any blending of one window gives, without MONAI's import time
+        if inferer is None:
+            from ..inferers import EDWInferer
+
+            inferer = EDWInferer(self.settings.window, stride=self.settings.stride)
+        inferer = copy.copy(inferer)
+        inferer.roi_size = window.tolist()  # type: ignore[attr-defined]
+        return inferer(inputs, self.network)
+
+
+def _completed(pair: WorkingPair, field: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Both images, each with what it doesn't know copied from the other, so that nothing there asks to move."""
+    fixed, moved = pair.fixed, pair.grid.moved(pair.matrix)
+    moving = pair.moving.values_on(moved) if field is None else pair.warped(field)
+    moving_known = pair.moving.known_on(moved) if field is None else pair.moving_known(field)
+    if pair.fixed_known is not None:
+        fixed = torch.where(pair.fixed_known > 0.99, fixed, moving)
+    if moving_known is not None:
+        moving = torch.where(moving_known > 0.99, moving, fixed)
+    return fixed, moving

@@ -1,0 +1,199 @@
+"""The pipeline's steps, in order."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from isal import isal_zlib
+from torch import Tensor
+
+from ..errors import InputError
+from ..geometry import Image, resample
+from ..io import ImageSource, check_result_folder, read_image, read_mask
+from .affine import align_scans
+from .export import field_on
+from .model import Model
+from .pair import WorkingPair
+from .prediction import Inferer, Predictor
+from .presets import NETWORK_ALONE, PRESETS
+from .refinement import refine
+from .result import Result, Stopwatch
+from .scan import Scan, working_grid
+
+TRANSFORMS = ("rigid", "affine", "deformable")
+
+
+class Registrar:
+    """Registers pairs with one model and one set of options. Keep it to register many.
+
+    Args:
+        preset: `fast`, `default` or `accurate`.
+        transform: `rigid`, `affine` or `deformable`.
+        model: `default`, `paper`, a training run's folder, or a `Model`.
+        device: a torch device. By default CUDA if there is one, else the CPU.
+        inferer: a MONAI inferer to use instead of EDW with the model's own window.
+
+    Raises:
+        InputError: here and in every method, for input that is refused.
+    """
+
+    def __init__(
+        self,
+        preset: str = "default",
+        transform: str = "deformable",
+        model: str | Path | Model = "default",
+        device: str | torch.device | None = None,
+        inferer: Inferer | None = None,
+    ) -> None:
+        for name, value, allowed in (("preset", preset, tuple(PRESETS)), ("transform", transform, TRANSFORMS)):
+            if value not in allowed:
+                raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+        self.preset, self.transform, self.device = preset, transform, usable_device(device)
+        self.model = model if isinstance(model, Model) else Model.load(model)
+        self._predict = Predictor(self.model, self.device, inferer)
+        self._weights = _checksum(*(weight.float() for weight in self.model.network.state_dict().values()))
+        self._latest: list[tuple[list[str | None], Scan]] = []
+
+    def __call__(
+        self,
+        fixed: ImageSource,
+        moving: ImageSource,
+        fixed_mask: ImageSource | None = None,
+        moving_mask: ImageSource | None = None,
+    ) -> Result:
+        """Registers `moving` to `fixed`: paths, template names, nibabel images or MetaTensors.
+
+        What lies outside a mask doesn't drive the result.
+        """
+        return self._register((fixed, moving, fixed_mask, moving_mask))
+
+    def run(
+        self,
+        fixed: ImageSource,
+        moving: ImageSource,
+        output: str | Path,
+        fixed_mask: ImageSource | None = None,
+        moving_mask: ImageSource | None = None,
+        overwrite: bool = False,
+    ) -> Result:
+        """Registers and saves. A folder that can't take the result is refused before the work."""
+        result = self._register((fixed, moving, fixed_mask, moving_mask), output, overwrite)
+        result.save(output, overwrite)
+        return result
+
+    def identity(
+        self,
+        fixed: ImageSource,
+        moving: ImageSource,
+        fixed_mask: ImageSource | None = None,
+        moving_mask: ImageSource | None = None,
+    ) -> dict[str, Any]:
+        """What the report of this registration would hold under `identity`."""
+        return self._identity(_read(fixed, moving, fixed_mask, moving_mask))
+
+    def _identity(self, images: dict[str, Any]) -> dict[str, Any]:
+        settings = {"preset": self.preset, "transform": self.transform, **asdict(self.model.settings)}
+        fingerprints = {name: image and _fingerprint(image) for name, image in images.items()}
+        return {**fingerprints, "settings": settings, "weights": self._weights}
+
+    @torch.no_grad()
+    def _register(self, sources: tuple[Any, ...], output: str | Path | None = None, overwrite: bool = False) -> Result:
+        seconds = Stopwatch()
+        with seconds("read"):
+            images = _read(*sources)
+            identity = self._identity(images)
+        if output is not None:
+            check_result_folder(output, identity, overwrite, sources)
+        with seconds("find_brain"):
+            self._latest = [self._scan(images, identity, side) for side in ("fixed", "moving")]
+            (_, fixed), (_, moving) = self._latest
+        with seconds("affine"):
+            linear, method = self.transform != "deformable", self.model.settings.alignment
+            method = "affine" if linear and method != "brain" else method
+            matrix = align_scans(fixed, moving, method, rigid=self.transform == "rigid", finest=linear)
+        field = None if linear else self._deform(fixed, moving, matrix, seconds)
+        return Result(fixed, moving, matrix, field, identity, sources, seconds)
+
+    def _scan(self, images: dict[str, Any], identity: dict[str, Any], side: str) -> tuple[list[str | None], Scan]:
+        """A template or a target usually comes again in the next pair, and is then not prepared twice."""
+        key, settings = [identity[side], identity[f"{side}_mask"]], self.model.settings
+        image, mask = (
+            one and replace(one, data=one.data.to(self.device)) for one in (images[side], images[f"{side}_mask"])
+        )
+        for known_key, scan in self._latest:
+            if known_key == key:
+                return key, replace(scan, image=image)
+        return key, Scan.prepare(image, mask, settings.alignment == "brain", settings.spacing / 2)
+
+    def _deform(self, fixed: Scan, moving: Scan, matrix: np.ndarray, seconds: Stopwatch) -> Tensor:
+        settings = self.model.settings
+        preset = PRESETS[self.preset] if settings.refine else NETWORK_ALONE
+        has_finer_detail = fixed.image.grid.spacing.min() < 0.75 * settings.spacing
+        with seconds("predict"):
+            grid = working_grid(fixed, settings.spacing / 2 if has_finer_detail else settings.spacing)
+            pair = WorkingPair(fixed, moving, matrix, grid)
+            field = self._predict(pair, None, preset.zooms[0])
+            for zoom in preset.zooms[1:]:
+                field = self._predict(pair, field, zoom if has_finer_detail else 1)
+        with seconds("refine"):
+            field = refine(pair, field, preset.steps)
+        with seconds("unfold"):
+            return field_on(field, grid, fixed.image.grid.without_shear())
+
+
+def register(
+    fixed: ImageSource,
+    moving: ImageSource,
+    *,
+    fixed_mask: ImageSource | None = None,
+    moving_mask: ImageSource | None = None,
+    preset: str = "default",
+    transform: str = "deformable",
+    model: str | Path | Model = "default",
+    device: str | torch.device | None = None,
+) -> Result:
+    """Registers `moving` to `fixed`. See `Registrar` for the options, and `Result.save` for the files."""
+    return Registrar(preset, transform, model, device)(fixed, moving, fixed_mask, moving_mask)
+
+
+def usable_device(name: str | torch.device | None) -> torch.device:
+    """The named device if it works here; for None, CUDA if there is one."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.zeros(1, dtype=torch.float64, device=name).item()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InputError(f"device {name}: can't be used here ({str(error).splitlines()[0][:120]})") from error
+    return torch.device(name)
+
+
+def _read(fixed: Any, moving: Any, fixed_mask: Any, moving_mask: Any) -> dict[str, Image | None]:
+    images: dict[str, Image | None] = {}
+    for side, source, mask_source in (("fixed", fixed, fixed_mask), ("moving", moving, moving_mask)):
+        image, mask = read_image(source), None if mask_source is None else read_mask(mask_source)
+        if mask and not mask.grid.matches(image.grid):
+            mask = _mask_on(mask, image)
+        images |= {side: image, f"{side}_mask": mask}
+    return images
+
+
+def _mask_on(mask: Image, image: Image) -> Image:
+    """A mask may be stored on any grid of its image's world."""
+    kept = resample(mask, image.grid) > 0.5
+    if not kept.any():
+        raise InputError(f"{mask.name}: this mask lies wholly outside {image.name}")
+    return replace(mask, data=kept, grid=image.grid)
+
+
+def _checksum(*tensors: Tensor) -> str:
+    value = 0
+    for tensor in tensors:
+        value = isal_zlib.crc32(tensor.cpu().contiguous().numpy(), value)
+    return f"{value:08x}"
+
+
+def _fingerprint(image: Image) -> str:
+    place = torch.tensor([*image.grid.shape, *image.grid.affine.flatten()]).float() + 0.0
+    return f"{_checksum(image.data)}-{_checksum(place)}"

@@ -1,0 +1,177 @@
+"""What a registration returns, and its folder."""
+
+import platform
+import shlex
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import nibabel
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import __version__
+from ..geometry import Image, Mapping
+from ..io import RESULT_FORMAT_VERSION, staged_result, write_affine, write_image, write_json, write_mapping
+from ..metrics import regularity
+from .checks import Agreement, Comparison, doubts, round_trip_mm, tissue_mask
+from .export import inverse_mapping
+from .qc import draw_qc
+from .scan import Scan
+
+
+class Stopwatch(dict[str, float]):
+    """Seconds by stage."""
+
+    @contextmanager
+    def __call__(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self[stage] = round(self.get(stage, 0) + time.perf_counter() - start, 3)
+
+
+@dataclass(eq=False, repr=False)
+class Result:
+    """One registration. What costs time is computed when it is first asked for.
+
+    Attributes:
+        affine: the linear part, a matrix from fixed RAS to moving RAS.
+        field: the rest, which comes first: (3, X, Y, Z) in voxels of the fixed grid. None for a linear transform.
+        identity: the inputs' fingerprints and the settings, by which a folder's result is recognised.
+        sources: the inputs as they were given, so that saving never overwrites one.
+    """
+
+    fixed: Scan
+    moving: Scan
+    affine: np.ndarray
+    field: Tensor | None
+    identity: dict[str, Any]
+    sources: tuple[Any, ...]
+    seconds: Stopwatch
+
+    def __repr__(self) -> str:
+        return f"<Result: {self.moving.image.name} onto {self.fixed.image.name}>"
+
+    @cached_property
+    def forward(self) -> Mapping:
+        """The whole mapping from fixed points to moving ones, on the fixed grid. It pulls moving images."""
+        grid = self.fixed.image.grid.without_shear()
+        if self.field is None:
+            return Mapping.from_matrix(self.affine, grid, self.fixed.tissue.data.device)
+        return Mapping.from_field(self.field, grid, self.affine)
+
+    @cached_property
+    def inverse(self) -> Mapping:
+        """The whole mapping from moving points to fixed ones, on the moving grid. It pulls fixed images."""
+        grid = self.moving.image.grid.without_shear()
+        with self.seconds("invert"):
+            if self.field is None:
+                return Mapping.from_matrix(np.linalg.inv(self.affine), grid, self.fixed.tissue.data.device)
+            return inverse_mapping(self.field, self.fixed.image.grid.without_shear(), self.affine, grid)
+
+    @cached_property
+    def warped(self) -> Image:
+        """The moving image on the fixed grid, in its own intensities, resampled once."""
+        with self.seconds("warp"):
+            return self.forward.pull(self.moving.image)
+
+    @cached_property
+    def jacobian(self) -> Tensor:
+        """Moving volume over fixed volume, (X, Y, Z) on the fixed grid, the affine included."""
+        return self.forward.jacobian_determinant()
+
+    @cached_property
+    def reasons(self) -> list[str]:
+        """Why the result is probably wrong. Empty if it looks right."""
+        reasons = doubts(self.fixed, self.moving, self.affine, self._agreements["after"], self.field is not None)
+        if folded := int((~(self.jacobian > 0)).sum()):
+            reasons.append(f"{folded} voxels still fold")
+        return reasons
+
+    @property
+    def status(self) -> str:
+        """`ok` or `suspect`."""
+        return "suspect" if self.reasons else "ok"
+
+    @cached_property
+    def report(self) -> dict[str, Any]:
+        """The content of `report.json`."""
+        forward, inverse, scans = self.forward, self.inverse, {"fixed": self.fixed, "moving": self.moving}
+        with self.seconds("check"):
+            measured = regularity(self.jacobian[tissue_mask(self.fixed, forward.grid)])
+            return {
+                "format_version": RESULT_FORMAT_VERSION,
+                "status": self.status,
+                "reasons": self.reasons,
+                "notes": [note for scan in scans.values() for note in scan.image.notes],
+                "inputs": {side: scan.image.name for side, scan in scans.items()},
+                "similarity": {stage: round(seen.similarity, 4) for stage, seen in self._agreements.items()},
+                "folded_voxels": measured["folded_voxels"],
+                "sd_log_jacobian": measured["sdlogj"],
+                "round_trip_mm": round_trip_mm(self.moving, forward, inverse, self.affine),
+                "seconds": self.seconds,
+                "device": str(forward.displacement.device),
+                "versions": _versions(),
+                "identity": self.identity,
+                "grids": {
+                    side: {"shape": list(grid.shape), "affine": grid.affine.tolist()}
+                    for side, grid in (("fixed", forward.grid), ("moving", inverse.grid))
+                },
+                "ants_commands": _ants_commands(
+                    *(_path_or(name, source) for name, source in zip(("FIXED", "MOVING"), self.sources, strict=False))
+                ),
+            }
+
+    def save(self, folder: str | Path, overwrite: bool = False) -> Path:
+        """Writes the six files of a result folder, all or nothing. Another pair's result needs `overwrite`."""
+        with staged_result(folder, self.identity, overwrite, self.sources) as staged, ThreadPoolExecutor(2) as pool:
+            writes = [
+                pool.submit(write_mapping, staged / "inverse_warp.nii.gz", self.inverse),
+                pool.submit(write_mapping, staged / "warp.nii.gz", self.forward),
+                pool.submit(write_image, staged / "warped.nii.gz", self.warped),
+            ]
+            write_affine(staged / "affine.mat", self.affine)
+            draw_qc(self, staged / "qc.png")
+            for write in writes:
+                write.result()
+            write_json(staged / "report.json", self.report)
+        return Path(folder)
+
+    @cached_property
+    def _agreements(self) -> dict[str, Agreement]:
+        compare = Comparison(self.fixed, self.moving)
+        affine = compare(self.affine)
+        return {
+            "before": compare(np.eye(4)),
+            "affine": affine,
+            "after": affine if self.field is None else compare(self.forward),
+        }
+
+
+def _versions() -> dict[str, str]:
+    return {
+        "icnet_bundle": __version__,
+        "python": platform.python_version(),
+        **{library.__name__: str(library.__version__) for library in (torch, np, nibabel)},
+    }
+
+
+def _path_or(placeholder: str, source: Any) -> str:
+    is_file = isinstance(source, str | Path) and Path(source).is_file()
+    return shlex.quote(str(Path(source).resolve())) if is_file else placeholder
+
+
+def _ants_commands(fixed: str, moving: str) -> dict[str, str]:
+    """To be run in the result folder. Each field is the whole mapping, so `affine.mat` must not be added."""
+    apply = "antsApplyTransforms -d 3"
+    return {
+        "moving_to_fixed": f"{apply} -i {moving} -r warped.nii.gz -t warp.nii.gz -o moving_on_fixed.nii.gz",
+        "fixed_to_moving": f"{apply} -i {fixed} -r {moving} -t inverse_warp.nii.gz -o fixed_on_moving.nii.gz",
+        "affine_only": f"{apply} -i {moving} -r warped.nii.gz -t affine.mat -o moving_affine.nii.gz",
+    }
