@@ -1,6 +1,7 @@
 """The `icnet` command. It parses and prints; each command imports its work late, so that help is quick."""
 
 import difflib
+import gc
 import inspect
 import re
 import sys
@@ -296,7 +297,9 @@ def main() -> None:
 
     if isinstance(sys.stdout, TextIOWrapper):  # A file name that the terminal cannot show must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:], tune_for_command_line))
+    code = run(sys.argv[1:], tune_for_command_line)
+    gc.freeze()  # Collecting torch's objects on the way out would take a third of a second.
+    sys.exit(code)
 
 
 if __name__ == "__main__":

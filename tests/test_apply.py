@@ -172,3 +172,10 @@ def test_names_stay_text_on_the_command_line(tmp_path, monkeypatch, name):
     make_result(tmp_path / name)
     assert run(["apply", "--jacobian", name, "--nonlinear-only", "-o", f"{name},1.mgz"]) == 0
     assert io.read_grid(tmp_path / f"{name},1.mgz").matches(FIXED)
+
+
+def test_labels_stored_as_floats_become_integers(result, tmp_path):
+    labels = save(tmp_path / "in.nii", np.where(world(MOVING)[..., 0] > 12, 2035.0, np.nan), MOVING)
+    apply(result, tmp_path / "out.nii", labels=labels)
+    out = np.asarray(nib.load(tmp_path / "out.nii").dataobj)
+    assert out.dtype == np.int16 and np.unique(out).tolist() == [0, 2035]

@@ -30,7 +30,7 @@ class _Slice:
 
 def is_dicom(path: Path) -> bool:
     """Whether a file is a slice, by its ending or its preamble."""
-    if path.name.startswith(".") or path.name.upper() == "DICOMDIR" or not path.is_file():
+    if path.name.startswith(".") or path.name.upper().startswith("DICOMDIR") or not path.is_file():
         return False
     with path.open("rb") as file:
         return path.suffix.lower() in DICOM_ENDINGS or file.read(MAGIC_OFFSET + len(MAGIC))[MAGIC_OFFSET:] == MAGIC

@@ -39,7 +39,9 @@ def list_scans(inputs: Iterable[PathLike], outside: Path) -> list[ListedScan]:
         else:
             found = [ListedScan(_absolute(path)) for path in _search(source, _absolute(outside))]
         if not found:
-            raise InputError(f"{source}: holds no scans")
+            raise InputError(
+                f"{source}: holds no scans; to search below a folder, give a glob such as 'DIR/**/*.nii.gz'"
+            )
         for scan in found:
             scans.setdefault(scan.path, scan)
     if not scans:

@@ -13,7 +13,7 @@ from .volume import RAS_TO_LPS
 
 # A MATLAB 4 variable starts with its type, rows, columns, a flag for complex numbers and its name's length.
 MATLAB_HEADER = struct.Struct("<5i")
-MATLAB_TYPES = {0: np.dtype("<f8"), 10: np.dtype("<f4")}
+MATLAB_TYPES = {0: "<f8", 10: "<f4"}
 
 
 def write_mapping(path: PathLike, mapping: Mapping) -> None:

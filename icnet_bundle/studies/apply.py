@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from ..errors import InputError
 from ..geometry import Grid, Mapping, apply_matrix
@@ -95,15 +96,15 @@ def apply(
         inverse: swaps the roles of fixed and moving.
         force: accepts input that seems to belong to the other direction.
     """
-    given = {"image": image, "labels": labels, "points": points, "jacobian": jacobian or None}
-    kinds = [kind for kind, source in given.items() if source is not None]
+    given = {"image": image, "labels": labels, "points": points}
+    kinds = [kind for kind, source in given.items() if source is not None] + ["jacobian"] * jacobian
     if len(kinds) != 1:
         raise InputError("apply needs exactly one of --image, --labels, --points and --jacobian")
     if (log or nonlinear_only) and not jacobian:
         raise InputError("--log and --nonlinear_only go with --jacobian")
     request = _Request(kinds[0], inverse, log, nonlinear_only, force)
     run = _apply_to_batch if is_batch(as_path(result)) else _apply_to_one
-    return run(as_path(result), None if jacobian else given[request.kind], as_path(output), request)
+    return run(as_path(result), given.get(request.kind), as_path(output), request)
 
 
 def _apply_to_one(folder: Path, source: ImageSource | None, output: Path, request: _Request) -> Outcome:
@@ -127,16 +128,17 @@ def _carry_volume(result: StoredResult, source: ImageSource, output: Path, reque
     if not request.force:
         _check_direction(result, volume.grid, volume.name)
     values, mapping = load_frames(volume), result.mapping(result.destination)
-    dtype = np.dtype(np.float32)
+    dtype: DTypeLike = np.float32
     if are_labels:
-        dtype = values.dtype.newbyteorder("=") if values.dtype.kind in "iu" else storage_type(values.round())
+        is_integer = values.dtype.kind in "iu"
+        dtype = values.dtype.newbyteorder("=") if is_integer else storage_type(as_labels(values, volume).data.numpy())
     step = max(1, VALUES_PER_PASS // max(math.prod(mapping.grid.shape), math.prod(volume.grid.shape)))
     notes: list[str] = []
 
     def frames() -> Iterator[np.ndarray]:
         for start in progress(range(0, len(values), step), "part"):
             part = (as_labels if are_labels else as_intensities)(values[start : start + step], volume)
-            notes[:] = max(notes, list(part.notes), key=len)
+            notes.extend(part.notes[len(notes) :])
             yield from mapping.pull(part, nearest=are_labels).data.numpy()
 
     write_frames(output, mapping.grid, frames(), len(values), dtype, volume.seconds_per_frame * (len(values) > 1))

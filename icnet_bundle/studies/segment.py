@@ -24,7 +24,7 @@ from .pictures import segmentation_picture
 FUSIONS = ("local", "majority")
 WINDOW_RADIUS_MM = 2.0
 # An atlas's weight is exp(SHARPNESS * correlation).
-SHARPNESS = 6.0
+SHARPNESS = 5.0
 MARGIN_MM = 6.0
 
 Box = tuple[slice, ...]

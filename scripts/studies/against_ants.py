@@ -17,7 +17,8 @@ from icnet_bundle.io import Points, list_dataset, read_image, read_labels, read_
 
 ANTS_IMAGE = """import sys, ants
 reference, source, field, interpolator, output = sys.argv[1:]
-ants.image_write(ants.apply_transforms(ants.image_read(reference), ants.image_read(source), [field], interpolator), output)
+pulled = ants.apply_transforms(ants.image_read(reference), ants.image_read(source), [field], interpolator)
+ants.image_write(pulled, output)
 """
 ANTS_POINTS = """import sys, ants, pandas
 source, field, output = sys.argv[1:]
