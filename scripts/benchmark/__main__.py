@@ -1,0 +1,65 @@
+"""Our presets beside greedy and ANTs SyN.
+
+    python scripts/benchmark DATA [SUITE ...] [--tools TOOL ...]
+
+DATA holds the scans that docs/benchmarks.md describes. Each suite prints its means and saves every case as CSV.
+"""
+
+import argparse
+from itertools import islice
+from pathlib import Path
+
+from icnet_bundle.process import tune_for_command_line
+
+tune_for_command_line()
+
+import accuracy  # noqa: E402
+import numpy as np  # noqa: E402
+import robustness  # noqa: E402
+import speed  # noqa: E402
+from tools import PEERS, PRESETS, Bench  # noqa: E402
+
+from icnet_bundle.io import write_table  # noqa: E402
+
+SUITES = {
+    suite.__name__: (suite, tools)
+    for suite, tools in (
+        (accuracy.pairs, (*PRESETS, *PEERS)),
+        (speed.speed, (*PRESETS, *PEERS)),
+        (accuracy.heads, ("default", "greedy")),
+        (accuracy.stripping, ("default",)),
+        (accuracy.template, ("default", "greedy")),
+        (accuracy.landmarks, ("default", "greedy")),
+        (accuracy.rescan, ("default", "greedy")),
+        (accuracy.contrast, ("fast", "default")),
+        (robustness.affine, ("affine",)),
+        (robustness.lesion, ("default",)),
+        (robustness.suspects, ("default",)),
+        (robustness.repeat, ("default",)),
+        (speed.large, ("default",)),
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("suites", nargs="*", default=["pairs", "speed"], help=", ".join(SUITES))
+    parser.add_argument("--tools", nargs="+", choices=[*PRESETS, *PEERS, "affine", "paper"])
+    parser.add_argument("--cases", type=int, help="stop after this many cases")
+    parser.add_argument("--work", type=Path, default=Path("results/benchmark"), help="for fields and figures")
+    parser.add_argument("--peers", type=Path, default=Path(".peers"), help="the peers' environment, made if missing")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"unknown suite {', '.join(unknown)}")
+    bench = Bench(options.data.absolute(), options.work.absolute(), options.peers.absolute())
+    for name in options.suites:
+        suite, usual_tools = SUITES[name]
+        for tool in options.tools or usual_tools:
+            rows = list(islice(suite(bench, tool), options.cases))
+            write_table(bench.work / f"{name}_{tool}.csv", list(rows[0]), [list(row.values()) for row in rows])
+            means = (f"{key} {np.mean([row[key] for row in rows]):.4f}" for key in rows[0] if key != "case")
+            print(f"{name:10} {tool:13} {len(rows):3} cases:", ", ".join(means), flush=True)
+
+
+main()
