@@ -1,5 +1,7 @@
 """One weighted sum of the losses."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -53,12 +55,7 @@ class RegistrationLoss(nn.Module):
         return torch.stack(list(self.terms(fields, pair, labels, masks).values())).sum()
 
     def terms(
-        self,
-        fields: Tensor,
-        pair: Tensor | None,
-        labels: Tensor | None = None,
-        masks: Tensor | None = None,
-        positions: Tensor | None = None,
+        self, fields: Tensor, pair: Tensor | None, labels: Tensor | None = None, masks: Tensor | None = None
     ) -> dict[str, Tensor]:
         """Each weighted term by name. Those whose input is None are left out.
 
@@ -66,29 +63,30 @@ class RegistrationLoss(nn.Module):
             fields: forward, then backward, (B, 6, X, Y, Z), in voxels.
             pair: the fixed, then the moving image, (B, 2, X, Y, Z). `labels` and `masks` are laid out alike.
             masks: where similarity counts.
-            positions: see `LabelLoss`.
         """
-        forward, backward = precise(fields).chunk(2, 1)
-        terms = self._one_way(forward, pair, labels, masks, positions)
-        if self.both_ways:
-            swapped = (None if part is None else part.flip(1) for part in (pair, labels, masks, positions))
-            terms = {name: terms[name] + value for name, value in self._one_way(backward, *swapped).items()}
-        if self.weights["inverse"]:
-            terms["inverse"] = self.inverse(forward, backward)
-        return {name: self.weights[name] * value for name, value in terms.items()}
-
-    def _one_way(
-        self, field: Tensor, pair: Tensor | None, labels: Tensor | None, masks: Tensor | None, positions: Tensor | None
-    ) -> dict[str, Tensor]:
         terms = {}
-        if self.weights["similarity"] and pair is not None:
-            fixed, moving = precise(pair).chunk(2, 1)
-            within = () if masks is None else (masks[:, :1],)
-            terms["similarity"] = self.similarity(warp(moving, field), fixed, *within)
-        if self.weights["smoothness"]:
-            terms["smoothness"] = self.smoothness(field)
-        if self.weights["folding"]:
-            terms["folding"] = self.folding(field)
-        if self.weights["label"] and labels is not None:
-            terms["label"] = self.label(field, labels, positions)
-        return terms
+        if pair is not None:
+            terms |= self._term("similarity", self._mismatch, fields, precise(pair), masks)
+        terms |= self._term("smoothness", self.smoothness, fields) | self._term("folding", self.folding, fields)
+        if self.weights["inverse"]:
+            terms["inverse"] = self.weights["inverse"] * self.inverse(*fields.chunk(2, 1))
+        return terms if labels is None else terms | self.label_term(fields, labels)
+
+    def label_term(self, fields: Tensor, labels: Tensor, positions: Tensor | None = None) -> dict[str, Tensor]:
+        """The label term alone. See `LabelLoss` for `positions`."""
+        return self._term("label", self.label, fields, labels, positions)
+
+    def _term(self, name: str, loss: Callable[..., Tensor], fields: Tensor, *sides: Tensor | None) -> dict[str, Tensor]:
+        """A one-way loss, weighted. Each of `sides` holds the fixed and then the moving part along its second axis."""
+        if not self.weights[name]:
+            return {}
+        forward, backward = precise(fields).chunk(2, 1)
+        given = [side for side in sides if side is not None]
+        value = loss(forward, *given)
+        if self.both_ways:
+            value = value + loss(backward, *(side.flip(1) for side in given))
+        return {name: self.weights[name] * value}
+
+    def _mismatch(self, field: Tensor, pair: Tensor, masks: Tensor | None = None) -> Tensor:
+        within = () if masks is None else (masks[:, :1],)
+        return self.similarity(warp(pair[:, 1:], field), pair[:, :1], *within)

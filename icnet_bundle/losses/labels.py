@@ -60,7 +60,7 @@ class LabelLoss(nn.Module):
         return torch.stack([_disagreement(*pair, weights.to(field.dtype)) for pair in pairs]).mean()
 
     def _weigh(self, sizes: Tensor) -> Tensor:
-        return sizes.clamp(min=SMALLEST_SIZE) ** -self.power
+        return sizes.float().clamp(min=SMALLEST_SIZE) ** -self.power
 
     def _points(self, field: Tensor) -> Tensor:
         if self.points is None:

@@ -1,0 +1,115 @@
+"""Scoring a finished run on the people it never trained on, and the tables that result."""
+
+import logging
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean, median, pstdev
+
+import torch
+from ignite.engine import Events
+
+from ..errors import InputError
+from ..io import Case, write_table
+from ..io.files import as_path, check_writable
+from ..registration import Model, Registrar
+from ..registration.model import WEIGHTS_FILE
+from .cohort import TEST, TRAINING, VALIDATION, Cohort, digest
+from .config import label_ids
+from .evaluator import PairEvaluator, Scores, columns_of, means
+from .processes import rank
+from .run_folder import EVALUATION, RECORD, read_record
+
+SHOWN = ("dice", "assd", "hd95", "landmark_mm", "similarity", "folded_voxels", "sdlogj")
+
+logger = logging.getLogger(__name__)
+
+
+class TrainedRun:
+    """A run's folder, read for evaluation."""
+
+    def __init__(self, output_dir: str | Path) -> None:
+        self.path = as_path(str(output_dir))
+        for name in (RECORD, WEIGHTS_FILE):
+            if not (self.path / name).is_file():
+                raise InputError(f"{self.path}: holds no trained run ({name} is missing); train there first")
+        check_writable(self.path / EVALUATION, self.path)
+        self.record, self.model = read_record(self.path), Model.load(self.path)
+
+    def held_out_pairs(self, cohort: Cohort) -> list[tuple[Case, Case]]:
+        """Pairs of the run's test people, or else of its validation people, or else of people it has never seen."""
+        seen = {both.partition("-")[0] for both in self.record["data"].values()}
+        split = {case.person: TRAINING for case in cohort.cases if digest(case.image) in seen} | self.record["split"]
+        template = self.record["template"]
+        fixed = template and Case(
+            "(template)", "", Path(template["image"]), template["labels"] and Path(template["labels"])
+        )
+        cohort = replace(cohort, split=split, template=fixed or None)
+        new = [case for case in cohort.cases if case.person not in split]
+        for name, cases in ((TEST, cohort.part(TEST)), (VALIDATION, cohort.part(VALIDATION)), ("unseen", new)):
+            if cases:
+                logger.info("Scoring the %d %s scans.", len(cases), name)
+                return cohort.pairs(cases)
+        raise InputError(f"{cohort.source}: holds nobody whom the run in {self.path} did not train on")
+
+    def ignored_labels(self, more: Collection[int] = ()) -> set[int]:
+        return label_ids(self.record["config"].get("ignored_labels", ())) | label_ids(more)
+
+    def methods(self, preset: str, device: torch.device | str) -> dict[str, Callable[[], Registrar]]:
+        """The run, an affine alone, and the shipped model, which off whole brains takes the run's alignment."""
+        shipped, own = Model.load("default"), self.model.settings
+        if own.alignment != "brain":
+            borrowed = replace(shipped.settings, alignment=own.alignment, spacing=own.spacing, refine=own.refine)
+            shipped = replace(shipped, settings=borrowed)
+        build = partial(Registrar, preset=preset, device=device)
+        return {
+            "run": partial(build, model=self.model),
+            "affine": partial(build, model=self.model, transform="affine"),
+            "shipped": partial(build, model=shipped),
+        }
+
+
+class TableHandler:
+    """Writes `labels.csv`, `pairs.csv` and `summary.csv` into the run's `evaluation/`, and logs the main means."""
+
+    def __init__(self, run: TrainedRun) -> None:
+        self.folder = run.path / EVALUATION
+
+    def attach(self, evaluator: PairEvaluator) -> None:
+        if rank() == 0:
+            evaluator.add_event_handler(Events.COMPLETED, lambda: self.write(evaluator.state.scores))
+
+    def write(self, scores: list[Scores]) -> None:
+        keys = [{"method": one.method, "fixed": one.fixed, "moving": one.moving} for one in scores]
+        pairs = list(zip(keys, scores, strict=True))
+        by_label = [key | {"label": label} | row for key, one in pairs for label, row in one.by_label.items()]
+        self._table("labels.csv", [*keys[0], "label"], by_label)
+        self._table("pairs.csv", list(keys[0]), [key | one.overall for key, one in pairs])
+        summary = []
+        for method in dict.fromkeys(one.method for one in scores):
+            own = [one for one in scores if one.method == method]
+            groups: dict[object, list[dict[str, float]]] = {"all": [one.overall for one in own]}
+            for label in sorted({label for one in own for label in one.by_label}):
+                groups[label] = [one.by_label[label] for one in own if label in one.by_label]
+            summary += [
+                {"method": method, "label": label, "metric": name, **_statistics(values)}
+                for label, rows in groups.items()
+                for name, values in columns_of(rows).items()
+                if values
+            ]
+            overall = means(groups["all"])
+            logger.info(
+                "%-8s %s", method, ", ".join(f"{name} {overall[name]:.4f}" for name in SHOWN if name in overall)
+            )
+        self._table("summary.csv", [], summary)
+        logger.info("The tables are in %s.", self.folder)
+
+    def _table(self, name: str, first: list[str], rows: list[dict]) -> None:
+        header = list(dict.fromkeys([*first, *(column for row in rows for column in row)]))
+        write_table(self.folder / name, header, [[row.get(column) for column in header] for row in rows])
+
+
+def _statistics(values: list[float]) -> dict[str, float]:
+    spread = {"mean": fmean(values), "sd": pstdev(values), "median": median(values)}
+    return spread | {"min": min(values), "max": max(values), "pairs": len(values)}

@@ -1,0 +1,106 @@
+"""A training run's folder, and the record of what was trained in it."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..io import atomic_file, bundle_file, read_json, write_json
+from ..io.files import as_path, check_writable, writing
+from ..registration import Model, ModelSettings
+from ..registration.model import SETTINGS_FILE, SHIPPED, WEIGHTS_FILE
+from .cohort import Cohort
+from .config import MONAI_IDS, flattened, running_config, switch
+from .processes import process_count, rank, wait_for_all
+
+FORMAT_VERSION = 1
+RECORD, CHECKPOINT, METRICS = "run.json", "checkpoint.pt", "metrics.csv"
+TENSORBOARD, EVALUATION = "tensorboard", "evaluation"
+# These may change when a run resumes. The data set may move, since its content is compared.
+FREE_SETTINGS = MONAI_IDS | {"training", "evaluate", "bundle_root", "device", "overwrite", "epochs"}
+FREE_SETTINGS |= {"dataset_dir", "output_dir", "cache_dir"}
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    record = read_json(folder / RECORD)
+    if not isinstance(record, dict) or record.get("format_version") != FORMAT_VERSION:
+        raise InputError(f"{folder / RECORD}: is not the record of a run in format {FORMAT_VERSION}")
+    return record
+
+
+def default_output_dir(bundle_root: str, dataset_dir: str | None) -> Path:
+    """`runs/`, then the data set's name or `demonstration`."""
+    return Path(bundle_root) / "runs" / (as_path(str(dataset_dir)).resolve().stem if dataset_dir else "demonstration")
+
+
+class RunFolder:
+    """Refuses a folder that holds a run of other data or settings, unless told to `overwrite` it.
+
+    Nothing is written or removed before `open`. The same run resumes, with or without `overwrite`.
+    """
+
+    def __init__(
+        self,
+        output_dir: str | Path,
+        cohort: Cohort,
+        settings: ModelSettings,
+        start: Model | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        self.path, self.settings = as_path(str(output_dir)), settings
+        config = {name: value for name, value in running_config().items() if name not in FREE_SETTINGS}
+        template = cohort.template
+        self.record: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "split": cohort.split,
+            "template": template and {"image": str(template.image), "labels": template.labels and str(template.labels)},
+            "data": cohort.digests,
+            "config": dict(flattened(config)) | {"processes": process_count()},
+        }
+        check_writable(self.path, self.path)
+        if self.path.resolve() in [bundle_file(folder).resolve() for folder in SHIPPED.values()]:
+            raise InputError(f"{self.path}: holds a shipped model; choose another --output_dir")
+        if start is not None and start.name not in SHIPPED and self.path.resolve() == Path(start.name).resolve():
+            raise InputError(f"{self.path}: is also --start_from; choose another --output_dir")
+        self.conflict = self._conflict()
+        if not switch("overwrite", overwrite) and self.conflict:
+            raise InputError(f"{self.path}: {self.conflict}; choose another --output_dir, or pass --overwrite")
+
+    def open(self) -> None:
+        """Clears another run away, and records this one."""
+        wait_for_all()
+        if rank() == 0:
+            with writing(self.path):
+                if self.conflict or not (self.path / CHECKPOINT).exists():
+                    for name in (CHECKPOINT, WEIGHTS_FILE, METRICS):
+                        (self.path / name).unlink(missing_ok=True)
+                    for name in (TENSORBOARD, EVALUATION) if (self.path / RECORD).exists() else ():
+                        shutil.rmtree(self.path / name, ignore_errors=True)
+            write_json(self.path / RECORD, self.record)
+            with atomic_file(self.path / SETTINGS_FILE) as partial:
+                partial.write_text(self.settings.to_json(), encoding="utf-8")
+        wait_for_all()
+
+    def _conflict(self) -> str | None:
+        present = [name for name in (CHECKPOINT, WEIGHTS_FILE, METRICS) if (self.path / name).exists()]
+        if not present:
+            return None
+        if not (self.path / RECORD).exists():
+            return f"already holds {present[0]}"
+        stored = read_record(self.path)
+        for part, what in (
+            ("data", "on other data"),
+            ("config", "with other settings"),
+            ("split", "with another split"),
+        ):
+            before, now = stored[part], self.record[part]
+            if changed := [name for name in before | now if before.get(name) != now.get(name)]:
+                name = changed[0]
+                detail = "differs" if part == "data" else f"was {before.get(name)} and is now {now.get(name)}"
+                return f"holds a run {what} ({name} {detail})"
+        if CHECKPOINT not in present and METRICS in present and self._epochs_logged() > 1:
+            return f"holds a run that has lost its {CHECKPOINT} and cannot resume"
+        return None
+
+    def _epochs_logged(self) -> int:
+        return len((self.path / METRICS).read_bytes().splitlines()) - 1

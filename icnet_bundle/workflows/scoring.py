@@ -1,0 +1,76 @@
+"""Handlers that score each pair of a `PairEvaluator`. One whose input is missing, such as labels, adds nothing."""
+
+import math
+from abc import ABC, abstractmethod
+from statistics import fmean
+
+from ..errors import InputError
+from ..io import read_points
+from ..metrics import label_overlap, landmark_errors, regularity, round_trip_error, surface_distances
+from .evaluator import PairEvaluator, RegisteredPair
+
+
+class PairHandler(ABC):
+    """Subclass this to add a score of your own to `metrics.csv` or to the evaluation's tables."""
+
+    def attach(self, evaluator: PairEvaluator) -> None:
+        evaluator.on_pair(self.score)
+
+    @abstractmethod
+    def score(self, pair: RegisteredPair) -> None:
+        """Adds to `pair.scores`."""
+
+
+class DiceHandler(PairHandler):
+    """Dice, as a mean over the fixed scan's labels."""
+
+    def score(self, pair: RegisteredPair) -> None:
+        if pair.carried_labels and (overlaps := label_overlap(*pair.carried_labels, pair.ignored_labels)):
+            pair.scores.overall["dice"] = fmean(overlap.dice for overlap in overlaps.values())
+
+
+class LabelHandler(PairHandler):
+    """For each of the fixed scan's labels: Dice, sensitivity, positive predictive value and surface distances in mm."""
+
+    def score(self, pair: RegisteredPair) -> None:
+        if pair.carried_labels:
+            overlaps = label_overlap(*pair.carried_labels, pair.ignored_labels)
+            pair.scores.add_by_label(overlaps)
+            pair.scores.add_by_label(surface_distances(*pair.carried_labels, pair.fixed.grid.spacing, overlaps))
+            pair.scores.overall["labels_lost"] = sum(math.isnan(overlap.ppv) for overlap in overlaps.values())
+
+
+class JacobianHandler(PairHandler):
+    """Folded voxels, their share and SDlogJ, over the fixed scan's labelled voxels."""
+
+    def score(self, pair: RegisteredPair) -> None:
+        pair.scores.overall |= regularity(pair.result.forward.jacobian_determinant().cpu()[pair.region(0)])
+
+
+class RoundTripHandler(PairHandler):
+    """How far the moving scan's labelled voxels land from themselves, through the inverse and back."""
+
+    def score(self, pair: RegisteredPair) -> None:
+        forward, inverse = pair.result.forward.to("cpu"), pair.result.inverse.to("cpu")
+        pair.scores.overall["round_trip_mm"] = round_trip_error(forward, inverse, pair.region(1), pair.result.affine)
+
+
+class LandmarkHandler(PairHandler):
+    """The mean distance between the moving landmarks and where the fixed ones of the same name are taken."""
+
+    def score(self, pair: RegisteredPair) -> None:
+        paths = [case.landmarks for case in pair.cases if case.landmarks is not None]
+        if len(paths) < 2:
+            return
+        fixed, moving = map(read_points, paths)
+        if fixed.names == moving.names:
+            ours = theirs = list(range(len(fixed.names)))
+        else:
+            shared = [name for name in fixed.names if fixed.names.count(name) == moving.names.count(name) == 1]
+            ours, theirs = ([points.names.index(name) for name in shared] for points in (fixed, moving))
+        if not ours:
+            raise InputError(f"{paths[1]}: shares no landmark's name with {paths[0].name}")
+        errors = landmark_errors(
+            pair.result.forward, fixed.positions[ours], moving.positions[theirs], pair.result.affine
+        )
+        pair.scores.overall["landmark_mm"] = float(errors.mean())
