@@ -1,5 +1,6 @@
 """Many scans onto one template, resumably."""
 
+import gc
 import json
 import os
 import time
@@ -90,6 +91,7 @@ def batch(
                 write_overview(folder, manifest)
                 overview_due = time.monotonic() + SECONDS_BETWEEN_OVERVIEWS
             worker.attempt(name, scans[name])
+            gc.collect(1)  # The collector counts objects, not bytes, and one cycle can hold whole volumes.
         wait_for_all()
         return _outcome(write_overview(folder, manifest), folder) if rank() == 0 else Outcome("")
 

@@ -16,7 +16,7 @@ MEASURES = {
     "similarity_affine": "after the affine",
     "folded_voxels": "folded voxels",
     "sd_log_jacobian": "SD of log J",
-    "round_trip_mm": "round trip, mm",
+    "round_trip_mm": "round trip (mm)",
     "seconds": "seconds",
 }
 HEAD = """<!DOCTYPE html>
@@ -39,7 +39,7 @@ def measures_of(report: dict[str, Any]) -> dict[str, float | None]:
     return {
         "similarity": report["similarity"]["after"],
         "similarity_affine": report["similarity"]["affine"],
-        **{key: report[key] for key in ("folded_voxels", "sd_log_jacobian", "round_trip_mm")},
+        **{key: round(report[key], 4) for key in ("folded_voxels", "sd_log_jacobian", "round_trip_mm")},
         "seconds": round(sum(report["seconds"].values()), 2),
     }
 
