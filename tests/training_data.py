@@ -27,7 +27,7 @@ def write_dataset(folder: Path, names=tuple(f"p{n}" for n in range(6)), labels: 
         random = np.random.default_rng(number)
         grid = Grid.around(random.normal(0, 30, 3), (14 + number % 3, 17, 13), AXES)
         world = lattice(grid.affine, grid.shape, torch.device("cpu"))
-        centres = grid.centre + [[-6, 0, 0], [0, 0, 0], [6, 0, 0]] + random.uniform(-1.5, 1.5, 3)
+        centres = grid.centre + np.outer([-6, 0, 6], [1, 0, 0]) + random.uniform(-1.5, 1.5, 3)
         image, ids = torch.full(grid.shape, 20.0), torch.zeros(grid.shape, dtype=torch.int32)
         for label, centre, brightness in zip((LEFT, MIDDLE, RIGHT), centres, (60, 100, 140), strict=True):
             distance = (world - torch.tensor(centre).view(3, 1, 1, 1)).norm(dim=0).float()

@@ -64,7 +64,7 @@ class RegistrationLoss(nn.Module):
             pair: the fixed, then the moving image, (B, 2, X, Y, Z). `labels` and `masks` are laid out alike.
             masks: where similarity counts.
         """
-        terms = {}
+        terms: dict[str, Tensor] = {}
         if pair is not None:
             terms |= self._term("similarity", self._mismatch, fields, precise(pair), masks)
         terms |= self._term("smoothness", self.smoothness, fields) | self._term("folding", self.folding, fields)

@@ -8,9 +8,10 @@ from torch.nn import functional as F
 
 from ..errors import InputError
 from ..geometry import box_mean
+from .config import switch
 from .scans import FIRST_LABEL, OUTSIDE
 
-FLIPS = ("none", "pair", "each")
+CHOICES = {"flip": ("none", "pair", "each"), "stripping": ("usual", "tight", "varied")}
 VOXELS_PER_KNOT = 14.5
 
 
@@ -51,7 +52,8 @@ class Augmentation:
         noise: the most, as a share of tissue's intensity.
         gain: of a factor applied after normalisation.
         sharpness: blur or sharpen each scan.
-        stripping: cut the brain out as different tools do, or leave the head whole. The labels must cover the brain.
+        stripping: `usual` keeps what the pipeline keeps. With labels that cover the brain, `tight` keeps only their
+            voxels, and `varied` cuts the brain out as different tools do, or leaves the head whole.
         artefacts: now and then, show another contrast, a lesion, thick slices or a cut field of view.
     """
 
@@ -66,12 +68,15 @@ class Augmentation:
     noise: float = 0.0
     gain: float = 0.0
     sharpness: bool = False
-    stripping: bool = False
+    stripping: str = "usual"
     artefacts: bool = False
 
     def __post_init__(self) -> None:
-        if self.flip not in FLIPS:
-            raise InputError(f"--augmentation#flip: must be one of {', '.join(FLIPS)}, not {self.flip!r}")
+        for name, allowed in CHOICES.items():
+            if (value := getattr(self, name)) not in allowed:
+                raise InputError(f"--augmentation#{name}: must be one of {', '.join(allowed)}, not {value!r}")
+        for name in ("sharpness", "artefacts"):
+            object.__setattr__(self, name, switch(f"augmentation#{name}", getattr(self, name)))
 
     def flips(self, same_scan: bool) -> list[bool]:
         """Whether to mirror the fixed and the moving scan."""
@@ -94,8 +99,8 @@ class Augmentation:
 
     def masks(self, labels: list[Tensor]) -> list[Tensor]:
         """What is kept of the fixed and the moving scan. Mostly, both went through the same tool."""
-        if not self.stripping:
-            return [own > OUTSIDE for own in labels]
+        if self.stripping != "varied":
+            return [own >= FIRST_LABEL if self.stripping == "tight" else own > OUTSIDE for own in labels]
         tools = [_uniform()] * 2 if _chance(0.7) else [_uniform(), _uniform()]
         both_whole = _chance(0.17)
         return [

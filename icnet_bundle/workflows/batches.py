@@ -44,7 +44,7 @@ class BatchMaker:
         self.dataset, self.augmentation, self.device = dataset, augmentation, torch.device(device)
         self.centre, self.box = dataset.box
         self.shape = [min(size, patch or size) for size in self.box]
-        if augmentation.stripping and len(dataset.labelled) < len(dataset.scans):
+        if augmentation.stripping != "usual" and len(dataset.labelled) < len(dataset.scans):
             raise InputError("--augmentation#stripping: cuts the brain out by its labels, which some scans lack")
 
     def __call__(self, indices: range) -> Batch:

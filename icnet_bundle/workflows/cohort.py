@@ -1,6 +1,5 @@
 """A data set's scans, split by person."""
 
-import hashlib
 import logging
 from collections import Counter
 from dataclasses import dataclass
@@ -11,9 +10,9 @@ import numpy as np
 from monai.data import load_decathlon_datalist
 
 from ..errors import InputError
-from ..io import Case, list_dataset, read_grid, read_json, read_table
+from ..io import Case, list_dataset, read_json, read_table
 from ..io.bundle import find_template
-from ..io.datasets import stem_of
+from ..io.datasets import check_grids, digest, stem_of
 from ..io.files import PathLike, as_path, reading
 from .config import whole_number
 
@@ -64,17 +63,6 @@ class Cohort:
         return self.pairs(self.part(VALIDATION) or self.part(TRAINING))[: whole_number("validation_pairs", limit)]
 
 
-def digest(path: Path | None) -> str:
-    """A hash of a file's bytes, or of those of a folder's files."""
-    if path is None:
-        return "none"
-    total = hashlib.sha256()
-    with reading(path):
-        for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
-            total.update(file.read_bytes())
-    return total.hexdigest()[:16]
-
-
 def load_cohort(
     dataset_dir: PathLike,
     seed: int = 0,
@@ -108,12 +96,6 @@ def load_cohort(
     if (count := len(cohort.part(TRAINING))) < (1 if fixed else 2):
         raise InputError(f"{source}: has {count} scan{'s' * (count != 1)} to train on, but a pair takes two")
     return cohort
-
-
-def check_grids(case: Case) -> None:
-    grid = read_grid(case.image)
-    if case.labels is not None and not read_grid(case.labels).matches(grid, tolerance_mm=0.1 * grid.spacing.min()):
-        raise InputError(f"{case.labels}: lies on another grid than its scan {case.image.name}; resample the labels")
 
 
 def _template_case(template: PathLike | None, labels: PathLike | None) -> Case | None:

@@ -12,10 +12,11 @@ from ignite.engine import Events
 
 from ..errors import InputError
 from ..io import Case, write_table
+from ..io.datasets import digest
 from ..io.files import as_path, check_writable
 from ..registration import Model, Registrar
 from ..registration.model import WEIGHTS_FILE
-from .cohort import TEST, TRAINING, VALIDATION, Cohort, digest
+from .cohort import TEST, TRAINING, VALIDATION, Cohort
 from .config import label_ids
 from .evaluator import PairEvaluator, Scores, columns_of, means
 from .processes import rank

@@ -73,7 +73,7 @@ class RegisteredPair:
 
 def columns_of(rows: Iterable[dict[str, float]]) -> dict[str, list[float]]:
     """Each name's values, less NaNs."""
-    columns = defaultdict(list)
+    columns: dict[str, list[float]] = defaultdict(list)
     for row in rows:
         for name, value in row.items():
             columns[name] += [] if math.isnan(value) else [value]
@@ -103,8 +103,8 @@ class PairEvaluator(Evaluator):
         val_handlers: Sequence[Any] = (),
     ) -> None:
         # A process with nothing to do must still take part in gathering the scores.
-        jobs = own_share([(method, *pair) for method in methods for pair in pairs]) or [None]
-        super().__init__(device, jobs, decollate=False)
+        jobs = own_share([(method, *pair) for method in methods for pair in pairs])
+        super().__init__(device, jobs or [None], decollate=False)
         self.methods, self.ignored_labels = methods, label_ids(ignored_labels)
         self.add_event_handler(Events.STARTED, self._begin)
         self.add_event_handler(Events.EPOCH_COMPLETED, self._summarise)
@@ -112,7 +112,8 @@ class PairEvaluator(Evaluator):
 
     def on_pair(self, handler: Callable[[RegisteredPair], None]) -> None:
         """Calls `handler` with each registered pair."""
-        self.add_event_handler(Events.ITERATION_COMPLETED, lambda: self.state.output and handler(self.state.output))
+        with_pair = Events.ITERATION_COMPLETED(event_filter=lambda *_: self.state.output is not None)
+        self.add_event_handler(with_pair, lambda: handler(self.state.output))
 
     def _begin(self) -> None:
         self._registrars = {name: build() for name, build in self.methods.items()}

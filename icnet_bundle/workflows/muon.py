@@ -26,11 +26,12 @@ class KernelMuon(torch.optim.AdamW):
         kernel_decay: float = 0.05,
         weight_decay: float = 0.02,
     ) -> None:
-        kernels, others = [], []
+        kernels: list[Tensor] = []
+        others: list[Tensor] = []
         for name, weight in params:
             (kernels if weight.dim() == 5 and weight.shape[1] > 1 and "head" not in name else others).append(weight)
-        groups = [{"params": kernels, "momentum": momentum, "weight_decay": kernel_decay}, {"params": others}]
-        super().__init__(groups, lr, betas=(0.9, 0.99), weight_decay=weight_decay)
+        muon = {"params": kernels, "momentum": momentum, "weight_decay": kernel_decay}
+        super().__init__([muon, {"params": others}], lr, betas=(0.9, 0.99), weight_decay=weight_decay)
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]

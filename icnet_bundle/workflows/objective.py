@@ -41,7 +41,7 @@ class SegmentationHeads(nn.Module):
         self.fine = nn.Sequential(conv(16, 64, 1), nn.LeakyReLU(0.1), conv(64, len(class_sizes), 1))
 
     def forward(self, features: list[Tensor], labels: Tensor, voxels: Tensor) -> Tensor:
-        """The cross entropy at integer `voxels` (3, N) of `labels` (B, X, Y, Z), from features at half and full size."""
+        """Cross entropy at integer `voxels` (3, N) of `labels` (B, X, Y, Z), from features at half and full size."""
         points = voxels[None, ..., None, None].expand(len(labels), -1, -1, -1, -1).float()
         logits = self.middle(sample(features[0], (points - 0.5) / 2)) + self.fine(sample(features[1], points))
         return F.cross_entropy(logits.flatten(2).float(), self.classes[labels[:, *voxels]], self.weights)
@@ -74,7 +74,7 @@ class Objective(nn.Module):
         if segmentation_weight and not isinstance(network, PyramidICNet):
             raise InputError("--objective#segmentation_weight: needs PyramidICNet's encoder")
         self.network, self.loss, self.inferer = network, loss, inferer
-        self.masked, self.bfloat16 = switch("objective#masked", masked), switch("bfloat16", bfloat16)
+        self.masked, self.reduced = switch("objective#masked", masked), switch("bfloat16", bfloat16)
         self.coarse_weight, self.segmentation_weight = coarse_weight, segmentation_weight
         self.heads = SegmentationHeads(dataset.sizes, dataset.mirror) if segmentation_weight else None
         self.to(next(network.parameters()).device)
@@ -92,7 +92,7 @@ class Objective(nn.Module):
             shape = list(batch.pair.shape[2:])
             enlarged = torch.cat([resize_field(field, shape) for field in fields[-2].chunk(2, 1)], 1)
             coarse = self.loss.terms(fields[-2], None) | self._label_term(enlarged, batch)
-            terms["coarse"] = self.coarse_weight * sum(coarse.values())
+            terms["coarse"] = self.coarse_weight * torch.stack(list(coarse.values())).sum()
         if self.heads is not None and (labelled := batch.labelled.T.flatten()).any():
             seen = batch.seen.transpose(0, 1).flatten(0, 1)
             voxels = torch.stack([torch.randint(n, (SEGMENTED_POINTS,), device=seen.device) for n in seen.shape[1:]])
@@ -102,7 +102,7 @@ class Objective(nn.Module):
         return terms
 
     def reduced_precision(self, device: torch.device) -> torch.autocast:
-        return torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16)
+        return torch.autocast(device.type, torch.bfloat16, enabled=self.reduced)
 
     def _label_term(self, fields: Tensor, batch: Batch) -> dict[str, Tensor]:
         both = batch.labelled.all(1)

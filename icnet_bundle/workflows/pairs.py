@@ -19,7 +19,7 @@ MIDLINE_DOUBT_MM = 5.0
 
 
 class TrainingPairs(Dataset):
-    """Item i is a fixed and a moving `TrainingScan`, drawn from `seed` and i alone, so a resumed run sees the same ones.
+    """Item i is a fixed and a moving scan, drawn from `seed` and i alone, so a resumed run sees the same ones.
 
     All scans' labels share one numbering: `FIRST_LABEL` + i stands for `ids[i]`.
 

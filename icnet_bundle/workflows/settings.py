@@ -9,7 +9,6 @@ from torch import nn
 from ..errors import InputError
 from ..io import read_grid, read_image
 from ..registration import Model, ModelSettings, find_brain
-from ..registration.prediction import has_fast_bfloat16
 from .cohort import TRAINING, Cohort
 from .config import positive_number, switch, whole_number
 
@@ -95,4 +94,5 @@ def bfloat16_is_faster(device: torch.device | str) -> bool:
     """Whether the device has instructions for bfloat16. Without them it is emulated, and slower than float32."""
     if torch.device(device).type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return has_fast_bfloat16(torch.device(device))
+    wide = torch.device(device).type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return wide and torch.cpu._is_avx512_bf16_supported()
