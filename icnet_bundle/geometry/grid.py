@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-SLAB_VOXELS = 1 << 19
+SLAB_VOXELS = 3 << 16
 ITK_SHEAR_TOLERANCE = 1e-5
 
 
@@ -115,10 +115,9 @@ def lattice(matrix: np.ndarray, shape: Sequence[int], device: torch.device, rows
     return along_x.float().to(device) + across.float().to(device)
 
 
-def slabs(shape: Sequence[int], device: torch.device) -> Iterator[slice]:
+def slabs(shape: Sequence[int], device: torch.device, times: int = 1) -> Iterator[slice]:
     """Runs of rows of the first axis. Small temporaries stay in a CPU's cache; a GPU wants few, large launches."""
-    voxels = SLAB_VOXELS if device.type == "cpu" else 32 * SLAB_VOXELS
-    step = max(1, voxels // math.prod(shape[1:]))
+    step = max(1, times * SLAB_VOXELS * (1 if device.type == "cpu" else 128) // math.prod(shape[1:]))
     return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
 
 

@@ -4,34 +4,36 @@ import torch
 from torch import Tensor
 
 from .fields import cross, dot, jacobian_columns
+from .grid import slabs
 from .sampling import Interpolator, voxel_coordinates
 
-MAX_STEPS = 30
+MAX_STEPS = 40
 LEAST_DETERMINANT = 0.05
-LONGEST_STEP = 2.0
+LONGEST_STEP = 1.5
 
 
-def solve(field: Interpolator, targets: Tensor, guess: Tensor, tolerance: float) -> Tensor:
+def solve(field: Interpolator, targets: Tensor, guess: Tensor, near: float) -> Tensor:
     """The points p (3, N) with `p + field(p) = targets`, by Newton's method from `guess`. Everything is in voxels.
 
-    Only points that still miss by more than `tolerance` are worked on. A step that makes a point worse is halved.
+    A point that misses by less than `near` takes one last step, which as a rule leaves a small fraction of that.
     """
-    solution = guess.clone()
-    active = torch.arange(guess.shape[1], device=guess.device)
-    best, best_error, points = guess, torch.full_like(guess[0], torch.inf), guess
-    for _ in range(MAX_STEPS):
-        value, *slopes = field.with_slopes(points)
-        miss = list(value.add_(points).sub_(targets))
-        error = dot(miss, miss)
-        better = error < best_error
-        proposal = torch.where(better, points - _newton_step(slopes, miss), points.lerp(best, 0.5))
-        best, best_error = torch.where(better, points, best), error.minimum(best_error)
-        solution.scatter_(1, active.expand(3, -1), best)
-        open_points = (best_error > tolerance**2).nonzero()[:, 0]
-        if len(open_points) == 0:
+    solution = torch.empty_like(guess)
+    active, points = torch.arange(guess.shape[1], device=guess.device), guess
+    for count in range(MAX_STEPS):
+        stepped, miss = torch.empty_like(points), torch.empty_like(points[0])
+        for part in slabs(miss.shape, miss.device):
+            value, *slopes = field.with_slopes(points[:, part])
+            gap = value.add_(points[:, part]).sub_(targets[:, part])
+            miss[part] = dot(list(gap), list(gap))
+            # Newton's steps can cycle between cells. Plain damped steps in between break the cycle.
+            step = gap.mul_(0.5) if count >= 4 and count % 3 else _newton_step(slopes, list(gap))
+            torch.sub(points[:, part], step, out=stepped[:, part])
+        solution.scatter_(1, active.expand(3, -1), stepped)
+        far = (miss > near**2).nonzero()[:, 0]
+        if len(far) == 0:
             break
-        active, best_error = active[open_points], best_error[open_points]
-        best, points, targets = (rows.gather(1, open_points.expand(3, -1)) for rows in (best, proposal, targets))
+        active = active[far]
+        points, targets = (rows.gather(1, far.expand(3, -1)) for rows in (stepped, targets))
     return solution
 
 

@@ -68,7 +68,7 @@ class Mapping:
         """The volume after the mapping over the volume before it, (X, Y, Z), by central differences."""
         per_mm = self.displacement.new_tensor(self.grid.to_voxel[:3, :3])
         result = torch.empty_like(self.displacement[0])
-        for rows in slabs(self.grid.shape, result.device):
+        for rows in slabs(self.grid.shape, result.device, times=4):
             start = max(rows.start - 1, 0)
             with_neighbours = self.displacement[:, start : rows.stop + 1]
             field = (per_mm @ with_neighbours.flatten(1)).view(with_neighbours.shape)

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .grid import slabs
+
 
 def voxel_coordinates(like: Tensor) -> Tensor:
     """Each voxel's own index, (1, 3, X, Y, Z), for a (B, C, X, Y, Z) tensor."""
@@ -43,7 +45,11 @@ class Interpolator:
 
     def __call__(self, voxels: Tensor) -> Tensor:
         """The values, (C, ...)."""
-        return self._interpolate(voxels.reshape(3, -1), with_slopes=False)[0].view(-1, *voxels.shape[1:])
+        points = voxels.reshape(3, -1)
+        values = self.values.new_empty((len(self.values), points.shape[1]))
+        for part in slabs(points.shape[1:], points.device):
+            values[:, part] = self._interpolate(points[:, part], with_slopes=False)[0]
+        return values.view(len(values), *voxels.shape[1:])
 
     def with_slopes(self, voxels: Tensor) -> list[Tensor]:
         """At points (3, N): the values, and their derivatives along each axis in turn. Four (C, N) tensors."""
@@ -57,17 +63,21 @@ class Interpolator:
         # The row number is exact in float32; a whole voxel number would not be.
         row = cell[0].mul_(self.last[1] + 1).add_(cell[1]).long()
         first = cell[2].long().add_(row, alpha=self.last[2] + 1).expand(len(self.values), -1)
-
-        def blend(axis: int, offset: int) -> list[Tensor]:
-            if axis == 3:
-                return [self.values[:, offset:].gather(1, first)]
-            low, high = blend(axis + 1, offset), blend(axis + 1, offset + self.strides[axis])
-            slope = [high[0] - low[0]] if with_slopes else []
-            value, *later_slopes = (a.lerp_(b, share[axis]) for a, b in zip(low, high, strict=True))
-            return [value, *slope, *later_slopes]
-
-        value, *slopes = blend(0, 0)
+        value, *slopes = self._blend(first, share, with_slopes)
         return [value, *(slope.mul_(keep) for slope, keep in zip(slopes, within, strict=True))]
+
+    def _blend(
+        self, first: Tensor, share: list[Tensor], with_slopes: bool, axis: int = 0, offset: int = 0
+    ) -> list[Tensor]:
+        """Interpolates along `axis` and the later ones, in the cells whose first corners are `first + offset`."""
+        if axis == 3:
+            return [self.values[:, offset:].gather(1, first)]
+        low, high = (
+            self._blend(first, share, with_slopes, axis + 1, offset + step) for step in (0, self.strides[axis])
+        )
+        slope = [high[0] - low[0]] if with_slopes else []
+        value, *later_slopes = (a.lerp_(b, share[axis]) for a, b in zip(low, high, strict=True))
+        return [value, *slope, *later_slopes]
 
 
 def take_nearest(volume: Tensor, voxels: Tensor) -> Tensor:

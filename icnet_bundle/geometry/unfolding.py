@@ -31,7 +31,7 @@ def unfold(field: Tensor, least_determinant: float = 0.05) -> Tensor:
 
 def _find_tight(field: Tensor, least_determinant: float) -> Tensor:
     tight = torch.empty(field.shape[1:], dtype=torch.bool, device=field.device)
-    for rows in slabs(tight.shape, field.device):
+    for rows in slabs(tight.shape, field.device, times=4):
         start = max(rows.start - 1, 0)
         determinants = jacobian_determinant(field[None, :, start : rows.stop + 1])[0, 0]
         tight[rows] = determinants[rows.start - start : rows.stop - start] < least_determinant

@@ -15,7 +15,7 @@ from ..geometry.resampling import block_average
 from ..io import bundle_file
 from ..networks.locator import SPACING_MM, BrainLocator
 from .intensity import normalise, zero_background
-from .model import load_weights
+from .model import for_inference, load_weights
 
 VIEW_SHAPE = (40, 48, 40)
 LARGEST_VIEW = 96
@@ -126,4 +126,4 @@ def _quarter_turns() -> list[np.ndarray]:
 @cache
 def _locator(device: torch.device) -> nn.Module:
     with torch.random.fork_rng([]):
-        return load_weights(BrainLocator(), bundle_file("models/locator.pt")).to(device)
+        return for_inference(load_weights(BrainLocator(), bundle_file("models/locator.pt")), device)

@@ -9,7 +9,7 @@ from ..geometry.grid import lattice, slabs
 from ..geometry.inversion import solve
 from ..geometry.sampling import Interpolator
 
-TOLERANCE_MM = 0.01
+NEAR_MM = 0.05
 
 
 def field_on(field: Tensor, source: Grid, grid: Grid) -> Tensor:
@@ -25,12 +25,12 @@ def inverse_mapping(field: Tensor, fixed: Grid, matrix: np.ndarray, moving: Grid
     It is solved on a coarse grid first, which is all that the smooth background needs.
     """
     interpolator, back = Interpolator(field), np.linalg.inv(matrix)
-    tolerance = TOLERANCE_MM / float(np.linalg.norm((matrix @ fixed.affine)[:3, :3], axis=0).max())
+    near = NEAR_MM / float(np.linalg.norm((matrix @ fixed.affine)[:3, :3], axis=0).max())
     coarse = moving.with_spacing(2 * moving.spacing)
     offsets = field.new_zeros((3, *coarse.shape))
-    _solve_offsets(interpolator, offsets, fixed.to_voxel @ back @ coarse.affine, 3 * tolerance)
+    _solve_offsets(interpolator, offsets, fixed.to_voxel @ back @ coarse.affine, 6 * near)
     offsets = resample(Image(offsets, coarse), moving, extend=True)
-    _solve_offsets(interpolator, offsets, fixed.to_voxel @ back @ moving.affine, tolerance)
+    _solve_offsets(interpolator, offsets, fixed.to_voxel @ back @ moving.affine, near)
     # The offsets are in fixed voxels, and come after the matrix.
     to_mm = field.new_tensor(fixed.affine[:3, :3])
     for rows in slabs(moving.shape, field.device):
@@ -40,9 +40,9 @@ def inverse_mapping(field: Tensor, fixed: Grid, matrix: np.ndarray, moving: Grid
     return Mapping(offsets, moving)
 
 
-def _solve_offsets(field: Interpolator, offsets: Tensor, to_fixed: np.ndarray, tolerance: float) -> None:
+def _solve_offsets(field: Interpolator, offsets: Tensor, to_fixed: np.ndarray, near: float) -> None:
     """Improves, in place, each voxel's offset from its affine position in fixed voxels to its true one."""
-    for rows in slabs(offsets.shape[1:], offsets.device):
+    for rows in slabs(offsets.shape[1:], offsets.device, times=8):
         targets = lattice(to_fixed, offsets.shape[1:], offsets.device, rows)
-        solved = solve(field, targets.flatten(1), (targets + offsets[:, rows]).flatten(1), tolerance)
+        solved = solve(field, targets.flatten(1), (targets + offsets[:, rows]).flatten(1), near)
         torch.sub(solved.view(targets.shape), targets, out=offsets[:, rows])

@@ -69,17 +69,15 @@ def match_colin27(volume: Tensor) -> Tensor:
     """Maps the quantiles of a volume's positive voxels onto Colin27's, and leaves the rest at zero."""
     if not (volume > 0).any():
         return torch.zeros_like(volume)
-    own, wanted = _quantiles(volume), _colin27_quantiles().to(volume.device)
-    above = torch.searchsorted(own, volume.contiguous()).clamp_(1, QUANTILES - 1)
-    share = (volume - own[above - 1]) / (own[above] - own[above - 1]).clamp(min=torch.finfo(own.dtype).tiny)
-    return wanted[above - 1].lerp(wanted[above], share.clamp_(0, 1)) * (volume > 0)
+    matched = np.interp(volume.cpu().numpy(), _quantiles(volume), _colin27_quantiles())
+    return volume.new_tensor(matched).mul_(volume > 0)
 
 
-def _quantiles(volume: Tensor) -> Tensor:
-    values = volume[volume > 0].sort().values
-    return values[torch.arange(QUANTILES, device=values.device) * (len(values) - 1) // (QUANTILES - 1)]
+def _quantiles(volume: Tensor) -> np.ndarray:
+    values = np.sort(volume[volume > 0].cpu().numpy())
+    return values[np.arange(QUANTILES) * (len(values) - 1) // (QUANTILES - 1)]
 
 
 @cache
-def _colin27_quantiles() -> Tensor:
+def _colin27_quantiles() -> np.ndarray:
     return _quantiles(read_image("colin27").data)

@@ -13,6 +13,7 @@ from torch import nn
 from .. import networks
 from ..errors import InputError
 from ..io import bundle_file
+from ..networks.locator import BrainLocator
 
 FORMAT_VERSION = 1
 SETTINGS_FILE, WEIGHTS_FILE = "model.json", "model.pt"
@@ -100,3 +101,12 @@ def load_weights(network: nn.Module, path: Path) -> nn.Module:
         cause = str(error).partition("\n")[0]
         raise InputError(f"{path}: not weights for {type(network).__name__} ({cause})") from error
     return network.eval()
+
+
+def for_inference(network: nn.Module, device: torch.device) -> nn.Module:
+    """Moves a network to a device, and to bfloat16 where that is safe and faster."""
+    # Only these two keep their coordinates in float32 whatever their weights' type. Emulated bfloat16 is slow.
+    if isinstance(network, networks.PyramidICNet | BrainLocator) and device.type == "cpu":
+        native = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+        network.to(torch.bfloat16 if native else torch.float32)
+    return network.to(device).eval()

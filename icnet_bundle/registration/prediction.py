@@ -9,19 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..geometry import Grid, Image, gaussian_blur, resample
-from ..networks import PyramidICNet
 from .intensity import normalise
-from .model import Model
+from .model import Model, for_inference
 from .pair import WorkingPair
 
 Inferer = Callable[[Tensor, nn.Module], Any]
-
-
-def has_fast_bfloat16(device: torch.device) -> bool:
-    """Whether the CPU computes in bfloat16 itself. Emulated, it is slower than float32."""
-    if device.type != "cpu" or torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return False
-    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 class Predictor:
@@ -32,11 +24,11 @@ class Predictor:
 
     def __init__(self, model: Model, device: torch.device, inferer: Inferer | None = None) -> None:
         self.settings, self.inferer = model.settings, inferer
-        self.network = copy.deepcopy(model.network).to(device).eval()
-        if isinstance(self.network, PyramidICNet) and has_fast_bfloat16(device):
-            self.network.bfloat16()  # its convolutions only: it keeps coordinates in the input's type
+        self.network = for_inference(copy.deepcopy(model.network), device)
 
-    def __call__(self, pair: WorkingPair, field: Tensor | None = None, zoom: float = 1) -> Tensor:
+    def __call__(
+        self, pair: WorkingPair, field: Tensor | None = None, zoom: float = 1, mirrored: bool = False
+    ) -> Tensor:
         """The forward field on the pair's grid, (3, X, Y, Z) in its voxels. Given a `field`, it improves on that."""
         fixed, moving = _completed(pair, field)
         coarse = pair.grid.with_spacing(self.settings.spacing / zoom)
@@ -46,13 +38,13 @@ class Predictor:
         if 1.2 < ratio < 1.7:  # too small a step for block averages
             both = gaussian_blur(both, 0.3 * ratio)
         inputs = normalise(resample(Image(both, pair.grid), coarse, average=True), self.settings.normalisation)
-        forward = self._infer(inputs[None], zoom)[0, :3].float() * ratio
-        step = resample(Image(forward, coarse), pair.grid, extend=True)
-        if field is None:
-            return step
-        composed = field + step
-        pair.compose(pair.at_active(step), field)
-        return composed.view(3, -1).scatter_(1, pair.active.expand(3, -1), pair.at_active(field)).view(field.shape)
+        forward = self._infer(inputs[None], zoom)[0, :3].float()
+        if mirrored:
+            opinion = self._infer(inputs[None].flip(2), zoom)[0, :3].float().flip(1)
+            opinion[0].neg_()
+            forward = forward.lerp(opinion, 0.5)
+        step = resample(Image(forward * ratio, coarse), pair.grid, extend=True)
+        return step if field is None else pair.composed(step, field)
 
     def _infer(self, inputs: Tensor, zoom: float) -> Tensor:
         size = np.array(inputs.shape[2:])

@@ -18,7 +18,7 @@ class Preset:
 
 PRESETS = {
     "fast": Preset(zooms=(1,), steps=0),
-    "default": Preset(zooms=(1,), steps=6),
+    "default": Preset(zooms=(1,), steps=4),
     "accurate": Preset(zooms=(1, 4 / 3), steps=6),
 }
 NETWORK_ALONE = PRESETS["fast"]

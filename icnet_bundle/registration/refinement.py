@@ -1,47 +1,71 @@
-"""Descent on local correlation, at the images' own fine detail. It has no weights, and follows any network."""
+"""Descent at the images' own fine detail. It has no weights, and follows any network."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..geometry import box_mean, gaussian_blur
-from ..geometry.fields import central_slope
+from ..geometry import Image, box_mean, gaussian_blur, resample
+from ..geometry.fields import central_slope, dot
+from ..geometry.sampling import Interpolator
 from .pair import WorkingPair
 from .similarity import LocalCorrelation
 
-FIRST_STEP_VOXELS = 0.5
+FIRST_STEP_MM = 0.6
 STEP_DECAY = 0.85
 SMOOTHING_VOXELS = 0.7
-LEAST_KNEE = 0.05
+DIFFERENCE_WEIGHT = 30.0
+KNEE, LEAST_KNEE = 2.5, 0.05
 SAME_CONTRAST = 0.3
+BIAS_SPACING_MM, BIAS_SIGMA_VOXELS = 8, 2.5
 
 
 def refine(pair: WorkingPair, field: Tensor, steps: int) -> Tensor:
     """Improves a (3, X, Y, Z) field in voxels, in place. Nothing here prevents a fold."""
     if steps == 0:
         return field
-    similarity = LocalCorrelation(pair.fixed)
     known = pair.known(field)
     trusted = None if known is None else (box_mean(1 - known, 3) < 1e-3).float()
+    warped, force_on = _choose_force(pair, pair.warped(field), trusted)
+    start, extra = Interpolator(warped[None]), torch.zeros_like(field)
+    first_step = FIRST_STEP_MM / max(float(pair.grid.spacing[0]), 1)
     for step in range(steps):
-        warped = pair.warped(field)
-        if step == 0:
-            similarity.signed = _has_same_contrast(pair.fixed, warped)
-        force = similarity.force(warped)
-        if trusted is not None:
-            force *= trusted
+        force = force_on(warped) if trusted is None else force_on(warped).mul_(trusted)
         slopes = (central_slope(warped, axis).mul_(force) for axis in range(3))
         push = torch.cat([pair.at_active(gaussian_blur(slope, SMOOTHING_VOXELS)[None]) for slope in slopes])
-        squared_length = push.square().sum(0)
+        squared_length = dot(list(push), list(push))
         if step == 0:
             # Forces well above the usual all take a full step, while a faint one must not become one.
-            knee = max(2.5 * float(squared_length.sqrt().mean(dtype=torch.float64)), LEAST_KNEE)
-        push *= squared_length.add_(knee**2).rsqrt_().mul_(FIRST_STEP_VOXELS * STEP_DECAY**step)
-        pair.compose(push, field)
-    return field
+            knee = max(KNEE * float(squared_length.sqrt().mean(dtype=torch.float64)), LEAST_KNEE)
+        push *= squared_length.add_(knee**2).rsqrt_().mul_(first_step * STEP_DECAY**step)
+        moved = pair.then(push, extra) if step else push
+        if step + 1 < steps:
+            pair.put(moved, extra)
+            warped = pair.spread(start(moved + pair.points)[0])
+    return pair.put(pair.then(moved, field), field)
 
 
-def _has_same_contrast(fixed: Tensor, warped: Tensor) -> bool:
-    """Judged inside the tissue, since its outline against the background correlates in any contrast."""
-    fixed, warped = fixed[::2, ::2, ::2], warped[::2, ::2, ::2]
-    inside = box_mean(((fixed > 0) & (warped > 0)).float(), 2) > 0.99
-    return not inside.any() or float(LocalCorrelation(fixed, 1)(warped)[inside].mean()) > SAME_CONTRAST
+def _choose_force(
+    pair: WorkingPair, warped: Tensor, trusted: Tensor | None
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The image to move, and how its voxels should change, given its latest state."""
+    sparse_fixed, sparse_warped = pair.fixed[::2, ::2, ::2], warped[::2, ::2, ::2]
+    shared = (sparse_fixed > 0) & (sparse_warped > 0)
+    if trusted is not None:
+        shared &= trusted[::2, ::2, ::2] > 0
+    # The tissue's outline against the background correlates in any contrast, so only the inside tells.
+    inside = box_mean(shared.float(), 2) > 0.99
+    if not inside.any() or LocalCorrelation(sparse_fixed, 1)(sparse_warped)[inside].mean() < SAME_CONTRAST:
+        return warped, LocalCorrelation(pair.fixed, signed=False).force
+    matched = warped * _bias(pair, warped, trusted)
+    correlation = LocalCorrelation(pair.fixed)
+    return matched, lambda latest: correlation.force(latest).add_(pair.fixed - latest, alpha=DIFFERENCE_WEIGHT)
+
+
+def _bias(pair: WorkingPair, warped: Tensor, trusted: Tensor | None) -> Tensor:
+    """The smooth factor by which the fixed image is brighter."""
+    energies = torch.stack([pair.fixed, warped]).square_()
+    coarse = pair.grid.with_spacing(BIAS_SPACING_MM)
+    pooled = resample(Image(energies if trusted is None else energies * trusted, pair.grid), coarse, average=True)
+    fixed, moving = gaussian_blur(pooled, BIAS_SIGMA_VOXELS) + 1e-4
+    return resample(Image((fixed / moving).sqrt(), coarse), pair.grid, extend=True)

@@ -15,6 +15,7 @@ from .brain import Brain, locate
 from .intensity import TISSUE_CEILING, thinned, tissue_level, zero_background
 
 MARGIN_MM = 4.0
+LEAST_BRAIN_PROBABILITY = 0.15
 FAINTEST_TISSUE = 0.02
 CUT_AREA_MM2 = 600.0
 STEEPEST_TILT_DEGREES = 20.0
@@ -108,7 +109,7 @@ def _stripped(image: Image, brain: Brain) -> Image:
     outline = Image(reach.float(), brain.mask.grid) if brain.stripped else brain.mask
     # By way of a coarse parallel grid, so that only that one needs interpolation in 3-D.
     inside = resample(Image(resample(outline, step := grid.with_spacing(3)), step), grid, extend=True)
-    return Image(inside.sub_(0.35).mul_(5).clamp_(0, 1).mul_(data), grid)
+    return Image(inside.sub_(LEAST_BRAIN_PROBABILITY).mul_(5).clamp_(0, 1).mul_(data), grid)
 
 
 def _known(tissue: Image, kept: Tensor | None, brain: Brain | None) -> Image | None:
