@@ -69,7 +69,7 @@ def test_data_that_cannot_be_trained_on_is_named(dataset, tmp_path):
     with pytest.raises(InputError, match="holds no scans"):
         load_cohort(tmp_path / "empty")
     with pytest.raises(InputError, match="has 1 scan to train on"):
-        load_cohort(write_dataset(tmp_path / "single", ["a"]))
+        load_cohort(write_dataset(tmp_path / "single", ["a"])).training()
     labels = read_labels(dataset / "labels/p1.nii.gz")
     write_image(
         dataset / "labels/p1.nii.gz",

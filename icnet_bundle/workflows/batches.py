@@ -46,6 +46,8 @@ class BatchMaker:
         self.shape = [min(size, patch or size) for size in self.box]
         if augmentation.stripping != "usual" and len(dataset.labelled) < len(dataset.scans):
             raise InputError("--augmentation#stripping: cuts the brain out by its labels, which some scans lack")
+        if augmentation.flip == "each" and dataset.labelled and dataset.mirror.diff().eq(1).all():
+            raise InputError("--augmentation#flip each: no label has a partner on the other side; give pair or none")
 
     def __call__(self, indices: range) -> Batch:
         sides = [side for index in indices for side in self._pair(*self.dataset[index])]

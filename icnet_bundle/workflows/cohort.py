@@ -10,15 +10,16 @@ import numpy as np
 from monai.data import load_decathlon_datalist
 
 from ..errors import InputError
-from ..io import Case, list_dataset, read_json, read_table
+from ..io import Case, list_dataset, read_json
 from ..io.bundle import find_template
 from ..io.datasets import check_grids, digest, stem_of
 from ..io.files import PathLike, as_path, reading
+from ..io.tables import parse_table, read_text
 from .config import whole_number
 
 TRAINING, VALIDATION, TEST = SPLITS = ("training", "validation", "test")
 SPLIT_NAMES = {"train": TRAINING, "val": VALIDATION, "valid": VALIDATION, "testing": TEST} | {s: s for s in SPLITS}
-ID_COLUMNS = ("participant_id", "id")
+ID_COLUMNS = ("participant_id", "id", "subject_id", "subject")
 VALIDATION_SHARE = 0.1
 TEMPLATE_ID = "(template)"
 
@@ -37,6 +38,12 @@ class Cohort:
     def part(self, name: str) -> list[Case]:
         return [case for case in self.cases if self.split.get(case.person) == name]
 
+    def training(self) -> list[Case]:
+        """The training scans, if there are enough for a pair."""
+        if (count := len(self.part(TRAINING))) < (1 if self.template else 2):
+            raise InputError(f"{self.source}: has {count} scan{'s' * (count != 1)} to train on, but a pair takes two")
+        return self.part(TRAINING)
+
     @cached_property
     def digests(self) -> dict[str, str]:
         """A hash of each case's image and labels, by id."""
@@ -54,13 +61,15 @@ class Cohort:
         for index, fixed in enumerate(cases):
             others = cases[index + 1 :] + cases[:index] + self.cases
             partner = next((other for other in others if other.person != fixed.person), None)
-            pairs.append((fixed, partner or next(other for other in others if other != fixed)))
+            if (partner := partner or next((other for other in others if other != fixed), None)) is None:
+                raise InputError(f"{self.source}: has 1 scan, but a pair takes two")
+            pairs.append((fixed, partner))
         return pairs
 
     def validation_pairs(self, limit: int) -> list[tuple[Case, Case]]:
         if not self.part(VALIDATION):
             logger.warning("Nobody is held out for validation, so the best epoch is chosen on training scans.")
-        return self.pairs(self.part(VALIDATION) or self.part(TRAINING))[: whole_number("validation_pairs", limit)]
+        return self.pairs(self.part(VALIDATION) or self.training())[: whole_number("validation_pairs", limit)]
 
 
 def load_cohort(
@@ -92,10 +101,7 @@ def load_cohort(
         check_grids(case)
     if whole_number("test_last", test_last, least=0):
         split |= dict.fromkeys(sorted(split)[-test_last:], TEST)
-    cohort = Cohort(source, cases, _with_validation(split, seed), fixed)
-    if (count := len(cohort.part(TRAINING))) < (1 if fixed else 2):
-        raise InputError(f"{source}: has {count} scan{'s' * (count != 1)} to train on, but a pair takes two")
-    return cohort
+    return Cohort(source, cases, _with_validation(split, seed), fixed)
 
 
 def _template_case(template: PathLike | None, labels: PathLike | None) -> Case | None:
@@ -123,13 +129,15 @@ def _assign(split: dict[str, str], person: str, part: str, source: Path) -> None
 
 def _read_participants(folder: Path, cases: list[Case]) -> dict[str, str]:
     path = next((path for ending in ("csv", "tsv") if (path := folder / f"participants.{ending}").is_file()), None)
-    table = None if path is None else read_table(path, [ID_COLUMNS])
+    table = path and parse_table(read_text(path), str(path), [["split"]])
     if path is None or table is None or (column := table.find("split")) is None:
         return {case.person: TRAINING for case in cases}
+    if (names := table.find(*ID_COLUMNS)) is None:
+        raise InputError(f"{path}: has a column split, but no column id")
     people = {name: case.person for case in cases for name in (case.id, case.person)}
     split: dict[str, str] = {}
     for line, row in table.rows.items():
-        if (person := people.get(row[table.find(*ID_COLUMNS) or 0].strip())) is None:
+        if (person := people.get(row[names].strip())) is None:
             continue
         if (part := SPLIT_NAMES.get(row[column].strip().lower())) is None:
             raise InputError(f"{path}: line {line}: the split is {row[column]!r}; give {', '.join(SPLITS)}")

@@ -16,7 +16,7 @@ from ..io.datasets import digest
 from ..io.files import as_path, check_writable
 from ..registration import Model, Registrar
 from ..registration.model import WEIGHTS_FILE
-from .cohort import TEST, TRAINING, VALIDATION, Cohort
+from .cohort import TEMPLATE_ID, TEST, TRAINING, VALIDATION, Cohort
 from .config import label_ids
 from .evaluator import PairEvaluator, Scores, columns_of, means
 from .processes import rank
@@ -44,7 +44,7 @@ class TrainedRun:
         split = {case.person: TRAINING for case in cohort.cases if digest(case.image) in seen} | self.record["split"]
         template = self.record["template"]
         fixed = template and Case(
-            "(template)", "", Path(template["image"]), template["labels"] and Path(template["labels"])
+            TEMPLATE_ID, "", Path(template["image"]), template["labels"] and Path(template["labels"])
         )
         cohort = replace(cohort, split=split, template=fixed or None)
         new = [case for case in cohort.cases if case.person not in split]

@@ -14,7 +14,7 @@ from .evaluator import PairEvaluator, RegisteredPair
 from .processes import rank
 from .run_folder import TENSORBOARD, RunFolder
 
-GRID_VOXELS = 4
+GRID_VOXELS = 7
 
 
 class ProgressHandler:
@@ -65,7 +65,7 @@ def warp_pictures(pair: RegisteredPair) -> list[Tensor]:
     images = pair.fixed.data, resample(pair.moving, grid.moved(pair.result.affine)), forward.pull(pair.moving).data
     panels = [normalise(zero_background(image), "tissue") / 1.6 for image in images]
     reached = lattice(grid.affine, grid.shape, torch.device("cpu")) + forward.displacement
-    lines = torch.cos(torch.pi * reached / (GRID_VOXELS * grid.spacing.min())) ** 8
+    lines = torch.cos(torch.pi * reached / (GRID_VOXELS * grid.spacing.min())) ** 16
     jacobian = 0.5 + forward.jacobian_determinant().clamp(min=1e-3).log2() / 4
     pictures = []
     for axis, size in enumerate(grid.shape):

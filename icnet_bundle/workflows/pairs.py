@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..errors import InputError
-from .cohort import TRAINING
 from .scans import FIRST_LABEL, ScanCache, TrainingScan
 
 BOX_MULTIPLE = 8
@@ -29,7 +27,7 @@ class TrainingPairs(Dataset):
 
     def __init__(self, cache: ScanCache, seed: int = 0, same_scan: float = 0.0) -> None:
         self.settings, self.seed, self.same_scan = cache.settings, seed, same_scan
-        self.scans = cache.load(cache.cohort.part(TRAINING))
+        self.scans = cache.load(cache.cohort.training())
         self.template = cache.cohort.template and cache.load([cache.cohort.template])[0]
         self.labelled = [scan for scan in [*self.scans, self.template] if scan and len(scan.ids)]
         self.ids = torch.cat([scan.ids for scan in [*self.scans, self.template] if scan]).unique()
@@ -80,8 +78,6 @@ class TrainingPairs(Dataset):
         nearest = (distances + MIDLINE_DOUBT_MM * torch.eye(len(places))).argmin(1)
         mutual = nearest[nearest] == torch.arange(len(nearest))
         partners[FIRST_LABEL:][mutual] = nearest[mutual] + FIRST_LABEL
-        if len(self.ids) > 1 and bool((partners == torch.arange(len(partners))).all()):
-            raise InputError("no label has a partner on the other side, so scans cannot be mirrored one by one")
         return partners
 
     def _sum(self, rows: list[Tensor]) -> Tensor:

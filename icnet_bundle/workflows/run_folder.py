@@ -18,7 +18,7 @@ RECORD, CHECKPOINT, METRICS = "run.json", "checkpoint.pt", "metrics.csv"
 TENSORBOARD, EVALUATION = "tensorboard", "evaluation"
 # These may change when a run resumes. The data set may move, since its content is compared.
 FREE_SETTINGS = MONAI_IDS | {"training", "evaluate", "bundle_root", "device", "overwrite", "epochs"}
-FREE_SETTINGS |= {"dataset_dir", "output_dir", "cache_dir"}
+FREE_SETTINGS |= {"_desc_", "dataset_dir", "output_dir", "cache_dir"}
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -52,6 +52,7 @@ class RunFolder:
         template = cohort.template
         self.record: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
+            "dataset": str(cohort.source.resolve()),
             "split": cohort.split,
             "template": template and {"image": str(template.image), "labels": template.labels and str(template.labels)},
             "data": cohort.digests,

@@ -19,7 +19,7 @@ from ..registration import ModelSettings, normalise
 from ..registration.affine import align_scans
 from ..registration.intensity import tissue_level, zero_background
 from ..registration.scan import Scan
-from .cohort import TRAINING, Cohort
+from .cohort import Cohort
 from .config import label_ids, switch
 from .processes import own_share, rank, wait_for_all
 
@@ -81,7 +81,7 @@ class ScanCache:
         self.cohort, self.settings, self.folder = cohort, settings, Path(folder).expanduser()
         self.ignored_labels = sorted(label_ids(ignored_labels))
         self.labels_cover_brain = switch("labels_cover_brain", labels_cover_brain)
-        self.reference = cohort.template or cohort.part(TRAINING)[0]
+        self.reference = cohort.template or cohort.training()[0]
 
     def load(self, cases: list[Case]) -> list[TrainingScan]:
         """The scans, mapped from disk, so that a data set need not fit into memory."""

@@ -9,7 +9,7 @@ from torch import nn
 from ..errors import InputError
 from ..io import read_grid, read_image
 from ..registration import Model, ModelSettings, find_brain
-from .cohort import TRAINING, Cohort
+from .cohort import Cohort
 from .config import positive_number, switch, whole_number
 
 SHIPPED = ModelSettings()
@@ -34,7 +34,7 @@ def choose_settings(
     Whole brains are aligned as brains, at 2 mm. Anything else is lined up by its centre, at its own spacing, made
     coarser if it would not fit one window. A model trained on patches runs through windows of the same size.
     """
-    cases = cohort.part(TRAINING)
+    cases = cohort.training()
     if alignment is None:
         found = any(find_brain(read_image(case.image)).found for case in cases[:SCANS_EXAMINED])
         alignment = "brain" if found else "centres"
