@@ -7,18 +7,20 @@ from dataclasses import dataclass
 class Preset:
     """
     Attributes:
-        zooms: one pass of the network each, every later one on the image as warped so far. A zoom above 1 shows the
-            network smaller voxels than it was trained on, so that it sees finer detail.
-        steps: steps of refinement.
+        zooms: one pass of the network each, every later one on the image as warped so far. At a zoom above 1 the
+            network sees smaller voxels than it was trained on, and so finer detail; below 1 it has less to do.
+        mirrored: whether each pass is averaged with one on the pair's mirror image.
+        steps: steps of refinement, the first of them at most `step_mm` long.
     """
 
-    zooms: tuple[float, ...]
-    steps: int
+    zooms: tuple[float, ...] = (1,)
+    mirrored: bool = False
+    steps: int = 0
+    step_mm: float = 0.6
 
 
 PRESETS = {
-    "fast": Preset(zooms=(1,), steps=0),
-    "default": Preset(zooms=(1,), steps=4),
-    "accurate": Preset(zooms=(1, 4 / 3), steps=6),
+    "fast": Preset(zooms=(0.8,), steps=2),
+    "default": Preset(steps=5),
+    "accurate": Preset(zooms=(1, 4 / 3), mirrored=True, steps=4, step_mm=0.45),
 }
-NETWORK_ALONE = PRESETS["fast"]

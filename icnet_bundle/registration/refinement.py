@@ -11,7 +11,6 @@ from ..geometry.sampling import Interpolator
 from .pair import WorkingPair
 from .similarity import LocalCorrelation
 
-FIRST_STEP_MM = 0.6
 STEP_DECAY = 0.85
 SMOOTHING_VOXELS = 0.7
 DIFFERENCE_WEIGHT = 30.0
@@ -20,7 +19,7 @@ SAME_CONTRAST = 0.3
 BIAS_SPACING_MM, BIAS_SIGMA_VOXELS = 8, 2.5
 
 
-def refine(pair: WorkingPair, field: Tensor, steps: int) -> Tensor:
+def refine(pair: WorkingPair, field: Tensor, steps: int, step_mm: float) -> Tensor:
     """Improves a (3, X, Y, Z) field in voxels, in place. Nothing here prevents a fold."""
     if steps == 0:
         return field
@@ -28,7 +27,7 @@ def refine(pair: WorkingPair, field: Tensor, steps: int) -> Tensor:
     trusted = None if known is None else (box_mean(1 - known, 3) < 1e-3).float()
     warped, force_on = _choose_force(pair, pair.warped(field), trusted)
     start, extra = Interpolator(warped[None]), torch.zeros_like(field)
-    first_step = FIRST_STEP_MM / max(float(pair.grid.spacing[0]), 1)
+    first_step = step_mm / max(float(pair.grid.spacing[0]), 1)
     for step in range(steps):
         force = force_on(warped) if trusted is None else force_on(warped).mul_(trusted)
         slopes = (central_slope(warped, axis).mul_(force) for axis in range(3))

@@ -12,12 +12,13 @@ from torch import Tensor
 from ..errors import InputError
 from ..geometry import Image, resample
 from ..io import ImageSource, check_result_folder, read_image, read_mask
+from ..process import keep_freed_memory
 from .affine import align_scans
 from .export import field_on
 from .model import Model
 from .pair import WorkingPair
 from .prediction import Inferer, Predictor
-from .presets import NETWORK_ALONE, PRESETS
+from .presets import PRESETS, Preset
 from .refinement import refine
 from .result import Result, Stopwatch
 from .scan import Scan, working_grid
@@ -52,6 +53,7 @@ class Registrar:
                 raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
         self.preset, self.transform, self.device = preset, transform, usable_device(device)
         self.model = model if isinstance(model, Model) else Model.load(model)
+        keep_freed_memory()
         self._predict = Predictor(self.model, self.device, inferer)
         self._weights = _checksum(*(weight.float() for weight in self.model.network.state_dict().values()))
         self._latest: list[tuple[list[str | None], Scan]] = []
@@ -129,16 +131,18 @@ class Registrar:
 
     def _deform(self, fixed: Scan, moving: Scan, matrix: np.ndarray, seconds: Stopwatch) -> Tensor:
         settings = self.model.settings
-        preset = PRESETS[self.preset] if settings.refine else NETWORK_ALONE
+        preset = PRESETS[self.preset] if settings.refine else Preset()
+        if settings.alignment != "brain":  # zooms and mirrors are only known to suit whole brains
+            preset = replace(preset, zooms=(1,) * len(preset.zooms), mirrored=False)
         has_finer_detail = fixed.image.grid.spacing.min() < 0.75 * settings.spacing
         with seconds("predict"):
             grid = working_grid(fixed, settings.spacing / 2 if has_finer_detail else settings.spacing)
             pair = WorkingPair(fixed, moving, matrix, grid)
-            field = self._predict(pair, None, preset.zooms[0])
+            field = self._predict(pair, None, preset.zooms[0], preset.mirrored)
             for zoom in preset.zooms[1:]:
-                field = self._predict(pair, field, zoom if has_finer_detail else 1)
+                field = self._predict(pair, field, zoom, preset.mirrored)
         with seconds("refine"):
-            field = refine(pair, field, preset.steps)
+            field = refine(pair, field, preset.steps, preset.step_mm)
         with seconds("unfold"):
             return field_on(field, grid, fixed.image.grid.without_shear())
 
