@@ -43,6 +43,11 @@ class Grid:
         return abs(float(np.linalg.det(self.affine[:3, :3])))
 
     @property
+    def side_mm(self) -> float:
+        """The side of a cube as large as the whole box."""
+        return math.cbrt(math.prod(self.shape) * self.voxel_volume)
+
+    @property
     def centre(self) -> np.ndarray:
         """In RAS mm."""
         return (self.affine @ [*(np.array(self.shape) - 1) / 2, 1])[:3]

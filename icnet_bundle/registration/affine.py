@@ -7,18 +7,21 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..geometry import Grid, Image, box_mean, gaussian_blur
+from ..geometry import Grid, Image, box_mean, gaussian_blur, resample
 from ..geometry.grid import lattice, nearest_rotation
 from ..geometry.sampling import Interpolator
 from .model import ALIGNMENTS
-from .scan import Scan, working_grid
+from .scan import Scan
 from .similarity import LocalCorrelation
 
 VOXELS_ACROSS = (20, 40, 80)
 MARGIN_VOXELS = 2
+FINE_RATIO = 0.6
+BLUR_VOXELS = 0.5
+RADIUS = 1
 MAX_STEPS = 40
 SETTLED_VOXELS = 0.01
-VARIANCE_FLOOR = 5e-4
+VARIANCE_FLOOR = 2e-3
 
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
@@ -39,15 +42,17 @@ def align_scans(fixed: Scan, moving: Scan, method: str, rigid: bool = False, fin
     centres = _shift(moving.image.grid.centre - fixed.image.grid.centre)
     if method == "centres":
         return centres
+    if moving.known is not None and moving.box.side_mm < fixed.box.side_mm and fixed.known is None:
+        # What a slab doesn't show is known exactly on its own grid, but shifts with every step on the other's.
+        return np.linalg.inv(align_scans(moving, fixed, method, rigid, finest))
     starts = [np.eye(4), centres, _shift(_centre_of_mass(moving) - _centre_of_mass(fixed))]
     if fixed.brain and moving.brain and fixed.has_brain and moving.has_brain:
         starts = [np.linalg.inv(moving.brain.to_standard) @ fixed.brain.to_standard]
-    box = working_grid(fixed, float(np.cbrt(fixed.tissue.grid.voxel_volume)))
+    box = fixed.box
     if rigid:
         starts = [_nearest_rigid(start, box.centre) for start in starts]
-    side = np.cbrt(np.prod(box.shape) * box.voxel_volume)
     for across in VOXELS_ACROSS[: 3 if finest else 2]:
-        grid = box.with_spacing(max(side / across, box.spacing[0]))
+        grid = box.with_spacing(max(box.side_mm / across, box.spacing[0]))
         grid = grid.cropped([-MARGIN_VOXELS] * 3, [n + MARGIN_VOXELS for n in grid.shape])
         starts = [max((_fit(fixed, moving, grid, start, rigid) for start in starts), key=lambda fit: fit[1])[0]]
     return starts[0]
@@ -55,15 +60,21 @@ def align_scans(fixed: Scan, moving: Scan, method: str, rigid: bool = False, fin
 
 def _fit(fixed: Scan, moving: Scan, grid: Grid, start: np.ndarray, rigid: bool) -> tuple[np.ndarray, float]:
     """Improves a matrix on one grid, by squared local correlation. Returns it with a score to compare starts by."""
+    # Read from a finer grid that is out of step with this one, interpolation favours no particular position.
+    fine = grid.with_spacing(grid.spacing * FINE_RATIO)
+    to_fine, device = fine.to_voxel @ grid.affine, fixed.tissue.data.device
     target, source = (
-        gaussian_blur(values, 0.6) for values in (fixed.values_on(grid), moving.values_on(grid.moved(start)))
+        Interpolator(gaussian_blur(values, BLUR_VOXELS / FINE_RATIO)[None])
+        for values in (fixed.values_on(fine), moving.values_on(fine.moved(start)))
     )
-    weight = (box_mean(target, 1) > 0.02).float()
-    for known in (fixed.known_on(grid), moving.known_on(grid.moved(start))):
-        if known is not None:
-            weight *= (1 - 6 * box_mean(1 - known, 2)).clamp_(min=0)
-    similarity = LocalCorrelation(target, signed=False, floor=VARIANCE_FLOOR)
-    interpolator, device = Interpolator(source[None]), target.device
+    fixed_values = target(lattice(to_fine, grid.shape, device))[0]
+    weight = (box_mean(fixed_values, 1) > 0.02).float()
+    for scan, view in ((fixed, grid), (moving, grid.moved(start))):
+        if (known := scan.known_on(view)) is not None:
+            weight *= (1 - 6 * box_mean(1 - known, RADIUS + 1)).clamp_(min=0)
+        if scan.brain and scan.has_brain and not scan.brain.stripped:  # that outline is ours, not the anatomy's
+            weight *= box_mean(resample(scan.brain.mask, view), RADIUS)
+    similarity = LocalCorrelation(fixed_values, RADIUS, signed=False, floor=VARIANCE_FLOOR)
     # In these coordinates every parameter moves a typical voxel by about one voxel per unit.
     radius = np.linalg.norm(grid.shape) / 6
     to_unit = np.diag([1 / radius] * 3 + [1.0]) @ _shift(-(np.array(grid.shape) - 1) / 2)
@@ -73,10 +84,10 @@ def _fit(fixed: Scan, moving: Scan, grid: Grid, start: np.ndarray, rigid: bool) 
 
     def to_matrix(parameters: np.ndarray) -> np.ndarray:
         change = _rigid_matrix(parameters / radius) if rigid else _affine_matrix(parameters / radius)
-        return np.linalg.inv(to_unit) @ change @ to_unit
+        return to_fine @ np.linalg.inv(to_unit) @ change @ to_unit
 
     def objective(parameters: np.ndarray) -> tuple[float, np.ndarray]:
-        warped, *slopes = interpolator.with_slopes(lattice(to_matrix(parameters), grid.shape, device).flatten(1))
+        warped, *slopes = source.with_slopes(lattice(to_matrix(parameters), grid.shape, device).flatten(1))
         score, by_voxel = similarity.score_and_gradient(warped.view(grid.shape), weight)
         by_entry = ((torch.cat(slopes) * by_voxel.flatten()).double() @ basis).cpu().numpy()
         nudges = np.eye(len(parameters)) * 1e-4
@@ -84,9 +95,9 @@ def _fit(fixed: Scan, moving: Scan, grid: Grid, start: np.ndarray, rigid: bool) 
         return -score / total, -np.array([(change * by_entry).sum() for change in changes]) / total
 
     best = to_matrix(_minimise(objective, 6 if rigid else 12))
-    warped = interpolator(lattice(best, grid.shape, device))[0]
+    warped = source(lattice(best, grid.shape, device))[0]
     evidence = float((similarity(warped).square() * weight).sum())
-    return start @ grid.affine @ best @ grid.to_voxel, evidence
+    return start @ fine.affine @ best @ grid.to_voxel, evidence
 
 
 def _minimise(objective: Objective, count: int) -> np.ndarray:

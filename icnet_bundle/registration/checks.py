@@ -10,7 +10,7 @@ from ..geometry import Grid, Image, Mapping, box_mean, resample
 from ..geometry.grid import apply_matrix, lattice
 from ..geometry.resampling import block_average
 from ..geometry.sampling import Interpolator, is_inside
-from .scan import FAINTEST_TISSUE, Scan, working_grid
+from .scan import FAINTEST_TISSUE, Scan
 from .similarity import local_correlation
 
 VOXELS_ACROSS = 52
@@ -35,9 +35,7 @@ class Comparison:
     """Compares the fixed tissue with the moving tissue through any transform, on a grid of about 3 mm for a brain."""
 
     def __init__(self, fixed: Scan, moving: Scan) -> None:
-        box = working_grid(fixed, float(np.cbrt(fixed.tissue.grid.voxel_volume)))
-        side = np.cbrt(np.prod(box.shape) * box.voxel_volume)
-        self.grid = box.with_spacing(max(side / VOXELS_ACROSS, box.spacing[0]))
+        self.grid = fixed.box.with_spacing(max(fixed.box.side_mm / VOXELS_ACROSS, fixed.box.spacing[0]))
         self.fixed, self.fixed_known = fixed.values_on(self.grid), fixed.known_on(self.grid)
         self.moving, self.moving_known = block_average(moving.tissue, self.grid), moving.known
 

@@ -33,20 +33,24 @@ def zero_background(volume: Tensor) -> Tensor:
         return (volume - commonest).abs_()
     # A blanked background is one exact value, far commoner than any level of real signal.
     blanked = counts.max() > max(len(values) // 10, 5 * np.sort(counts)[-2])
+    top = float(signal[-1 - len(signal) // 500])
     if not blanked:
         floor = float(values[len(values) // 1000])
-    elif (signal < commonest).mean() > 0.2:  # z-scored inside a mask, so that the blank lies among the tissue values
+    elif (signal < commonest - 0.1 * (top - commonest)).mean() > 0.1:
+        # Z-scored inside a mask, the blank lies among the tissue's values. Ringing never goes that far below it.
         floor = float(signal[0])
     else:
         floor = commonest
-    shifted = (volume - floor).clamp_(0, 3 * (float(signal[-1 - len(signal) // 500]) - floor))
+    shifted = (volume - floor).clamp_(0, 3 * (max(top, commonest) - floor))
     return shifted.masked_fill_(volume == commonest, 0) if blanked and floor != commonest else shifted
 
 
 def tissue_level(volume: Tensor) -> Tensor:
     """The mean of the voxels above the mean, for each non-negative (..., X, Y, Z) volume. Never zero."""
-    bright = (volume >= volume.mean(SPATIAL, keepdim=True)).to(volume.dtype)
-    level = (volume * bright).sum(SPATIAL, keepdim=True) / bright.sum(SPATIAL, keepdim=True).clamp(min=1)
+    # Sums in float64 round to the same float32 on any number of threads.
+    bright = (volume >= volume.mean(SPATIAL, keepdim=True, dtype=torch.float64).to(volume.dtype)).to(volume.dtype)
+    total, count = (part.sum(SPATIAL, keepdim=True, dtype=torch.float64) for part in (volume * bright, bright))
+    level = (total / count.clamp(min=1)).to(volume.dtype)
     return torch.where(level > 0, level, 1)
 
 
@@ -61,7 +65,9 @@ def normalise(volume: Tensor, method: str) -> Tensor:
     if method == "colin27":
         matched = [match_colin27(one) for one in volume.reshape(-1, *volume.shape[-3:])]
         volume = torch.stack(matched).view(volume.shape)
-    deviation, mean = torch.std_mean(volume, SPATIAL, keepdim=True, correction=0)
+    deviation, mean = (
+        part.to(volume.dtype) for part in torch.std_mean(volume.double(), SPATIAL, correction=0, keepdim=True)
+    )
     return (volume - mean) / torch.where(deviation > 0, deviation, 1)
 
 

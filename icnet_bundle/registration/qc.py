@@ -13,7 +13,7 @@ from ..geometry import Grid, Image, resample
 from ..geometry.grid import lattice
 from ..geometry.sampling import is_inside
 from .pictures import PLANES, font, grey, grey_range, mosaic, outline, painted, plane_grid, slice_of
-from .scan import FAINTEST_TISSUE, Scan, working_grid
+from .scan import FAINTEST_TISSUE, Scan
 
 if TYPE_CHECKING:
     from .result import Result
@@ -63,7 +63,7 @@ def draw_qc(result: "Result", path: Path) -> None:
 
 def _framing(scan: Scan) -> tuple[np.ndarray, np.ndarray, float]:
     """The centre, axes and side of a cube that shows a scan's brain upright."""
-    box = working_grid(scan, float(np.cbrt(scan.tissue.grid.voxel_volume)))
+    box = scan.box
     axes = scan.brain.axes if scan.brain and scan.has_brain else box.affine[:3, :3] / box.spacing
     return box.centre, axes, 1.08 * float((box.shape * box.spacing).max())
 

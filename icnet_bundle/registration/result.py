@@ -86,6 +86,11 @@ class Result:
         """Moving volume over fixed volume, (X, Y, Z) on the fixed grid, the affine included."""
         return self.forward.jacobian_determinant()
 
+    @property
+    def similarity(self) -> dict[str, float]:
+        """From 0 to 1: `before` as the headers place the scans, after the `affine`, and `after` everything."""
+        return {stage: round(seen.similarity, 4) for stage, seen in self._agreements.items()}
+
     @cached_property
     def reasons(self) -> list[str]:
         """Why the result is probably wrong. Empty if it looks right."""
@@ -111,7 +116,7 @@ class Result:
                 "reasons": self.reasons,
                 "notes": [note for scan in scans.values() for note in scan.image.notes],
                 "inputs": {side: scan.image.name for side, scan in scans.items()},
-                "similarity": {stage: round(seen.similarity, 4) for stage, seen in self._agreements.items()},
+                "similarity": self.similarity,
                 "folded_voxels": measured["folded_voxels"],
                 "sd_log_jacobian": measured["sdlogj"],
                 "round_trip_mm": round_trip_mm(self.moving, forward, inverse, self.affine),

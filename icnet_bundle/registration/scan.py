@@ -1,6 +1,7 @@
 """One input, made ready for registration."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import permutations
 
 import numpy as np
@@ -61,6 +62,11 @@ class Scan:
     @property
     def has_brain(self) -> bool:
         return self.brain is not None and self.brain.found
+
+    @cached_property
+    def box(self) -> Grid:
+        """The working grid at the tissue's own resolution."""
+        return working_grid(self, float(np.cbrt(self.tissue.grid.voxel_volume)))
 
     def values_on(self, grid: Grid) -> Tensor:
         """The tissue on another grid of the scan's world, (X, Y, Z)."""

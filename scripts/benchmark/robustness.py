@@ -91,7 +91,12 @@ def suspects(bench: Bench, tool: str) -> Iterator[Row]:
             moved = result.forward.pull(Image(labels_of(paths[1]).data, bad.grid), nearest=True)
             recovered = dice(moved.data.cpu(), labels_of(paths[0]).data) > 0.6
         handled = recovered or result.status == "suspect"
-        yield {"case": f"{number} {kind}", "handled": float(handled), "recovered": float(recovered)}
+        yield {
+            "case": f"{number} {kind}",
+            "handled": float(handled),
+            "recovered": float(recovered),
+            "similarity": result.similarity["after"],
+        }
 
 
 def _hopeless(kind: str, head: Image, random: np.random.Generator) -> Image:
