@@ -16,7 +16,7 @@ from .config import switch
 from .pairs import TrainingPairs
 from .scans import FIRST_LABEL, OUTSIDE, UNLABELLED
 
-SEGMENTED_POINTS = 40_000
+SEGMENTED_POINTS, VOXELS_PER_POINT = 40_000, 11
 
 
 class SegmentationHeads(nn.Module):
@@ -53,7 +53,7 @@ class Objective(nn.Module):
     Args:
         masked: count similarity only inside the fixed scan's brain or field of view.
         coarse_weight: of the label and regularity terms once more, on `PyramidICNet`'s field at half the size.
-        segmentation_weight: of `SegmentationHeads`.
+        segmentation_weight: of `SegmentationHeads`. Like `coarse_weight`, it does not apply to other networks.
         bfloat16: run the convolutions in bfloat16. Coordinates, warps and losses stay in float32.
     """
 
@@ -71,12 +71,11 @@ class Objective(nn.Module):
         super().__init__()
         if not loss.weights["similarity"] and not (loss.weights["label"] and dataset.has_labelled_pairs):
             raise InputError("this loss has no similarity term, so it needs labels on both scans of a pair")
-        if segmentation_weight and not isinstance(network, PyramidICNet):
-            raise InputError("--objective#segmentation_weight: needs PyramidICNet's encoder")
         self.network, self.loss, self.inferer = network, loss, inferer
         self.masked, self.reduced = switch("objective#masked", masked), switch("bfloat16", bfloat16)
         self.coarse_weight, self.segmentation_weight = coarse_weight, segmentation_weight
-        self.heads = SegmentationHeads(dataset.sizes, dataset.mirror) if segmentation_weight else None
+        segmenting = segmentation_weight and isinstance(network, PyramidICNet) and dataset.sizes.any()
+        self.heads = SegmentationHeads(dataset.sizes, dataset.mirror) if segmenting else None
         self.to(next(network.parameters()).device)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
@@ -95,7 +94,8 @@ class Objective(nn.Module):
             terms["coarse"] = self.coarse_weight * torch.stack(list(coarse.values())).sum()
         if self.heads is not None and (labelled := batch.labelled.T.flatten()).any():
             seen = batch.seen.transpose(0, 1).flatten(0, 1)
-            voxels = torch.stack([torch.randint(n, (SEGMENTED_POINTS,), device=seen.device) for n in seen.shape[1:]])
+            count = min(SEGMENTED_POINTS, seen[0].numel() // VOXELS_PER_POINT)
+            voxels = torch.stack([torch.randint(n, (count,), device=seen.device) for n in seen.shape[1:]])
             with self.reduced_precision(seen.device):
                 entropy = self.heads([level[labelled] for level in features[1:]], seen[labelled], voxels)
             terms["segmentation"] = self.segmentation_weight * entropy

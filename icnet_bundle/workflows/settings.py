@@ -14,7 +14,7 @@ from .config import positive_number, switch, whole_number
 
 SHIPPED = ModelSettings()
 SCANS_EXAMINED = 2
-FRESH_RATE, FINE_TUNING_RATE = 2e-3, 2e-4
+FRESH_RATE, TRANSFER_RATE, FINE_TUNING_RATE = 2e-3, 1e-3, 2e-4
 
 logger = logging.getLogger(__name__)
 
@@ -81,13 +81,17 @@ def starting_network(network: nn.Module, start: Model | None, device: torch.devi
     return network.to(device)
 
 
+def is_fine_tuning(settings: ModelSettings, start: Model | None) -> bool:
+    """Whether the starting weights already know this kind of data, so that training should disturb them little."""
+    kind = ("spacing", "alignment", "normalisation")
+    return start is not None and all(getattr(start.settings, name) == getattr(settings, name) for name in kind)
+
+
 def choose_learning_rate(rate: float | None, settings: ModelSettings, start: Model | None) -> float:
-    """`rate`, or for None: a gentle one if the starting weights know this kind of data, and else the full one."""
+    """`rate`, or for None: the more the starting weights know, the gentler."""
     if rate is not None:
         return positive_number("learning_rate", rate)
-    kind = ("spacing", "alignment", "normalisation")
-    knows = start is not None and all(getattr(start.settings, name) == getattr(settings, name) for name in kind)
-    return FINE_TUNING_RATE if knows else FRESH_RATE
+    return FRESH_RATE if start is None else FINE_TUNING_RATE if is_fine_tuning(settings, start) else TRANSFER_RATE
 
 
 def bfloat16_is_faster(device: torch.device | str) -> bool:
