@@ -110,6 +110,7 @@ def test_a_suspect_result_is_written_and_exits_with_3(infer, pair, capsys):
         ({"output_dir": None}, "needs --output_dir"),
         ({"output_dir": True}, "--output_dir: needs a value"),
         ({"output_dir": 1e3}, "put ./ before it"),
+        ({"output_dir": "./run#2"}, "MONAI turns # into ::"),
         ({"fixed_msk": "mask.nii"}, "did you mean --fixed_mask?"),
         ({"inferer#strid": 8}, "strid"),
         ({"network_def#filter": 8}, "filter"),

@@ -111,4 +111,6 @@ def _path(name: str, value: Any) -> Path:
         raise InputError(f"--{name}: needs a value")
     if not isinstance(value, str | Path):
         raise InputError(f"--{name}: was read as {value!r}, not as a path; put ./ before it")
+    if isinstance(value, str) and "::" in value:
+        raise InputError(f"--{name}: MONAI turns # into ::, so it can't take {value}; use icnet register")
     return Path(value)
