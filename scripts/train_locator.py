@@ -1,6 +1,6 @@
 """Trains `models/locator.pt`, which finds the brain and its pose, on IXI's training split.
 
-python scripts/train_locator.py IXI_FOLDER OUTPUT.pt [STEPS]
+python scripts/train_locator.py IXI_FOLDER OUTPUT.pt [STEPS [START.pt]]
 """
 
 import csv
@@ -18,9 +18,10 @@ from icnet_bundle.geometry.grid import lattice
 from icnet_bundle.io import read_image, read_labels
 from icnet_bundle.networks.locator import POSITION_UNIT_MM, SPACING_MM, BrainLocator
 from icnet_bundle.registration.intensity import normalise
+from icnet_bundle.registration.model import load_weights
 
 SHAPE, PEAK_RATE = (40, 48, 40), 3e-3
-CORTICAL_CSF, GROUPS = 1, {"ventricles": "509", "grey": "601", "white": "604"}
+CORTICAL_CSF, GROUPS = 1, {"ventricles": "509", "grey": "601"}
 random = np.random.default_rng(0)
 chance, between = (lambda share: random.random() < share), random.uniform
 
@@ -40,6 +41,7 @@ def read_people(folder: Path) -> tuple[list[Image], np.ndarray]:
         labels = read_labels(folder / "labels" / f"{row['id']}.nii.gz").data.long()
         ids = [[CORTICAL_CSF], *(groups[group] for group in GROUPS.values())]
         tissues = [torch.isin(labels, torch.tensor(some)).float() for some in ids]
+        tissues.append((labels > 0).float() - sum(tissues))  # white matter, and the brainstem, which is in no group
         stack = Image(torch.stack([image.data / image.data[labels > 1].mean(), *tissues]), image.grid)
         coarse = image.grid.with_spacing(4)
         people.append(Image(resample(stack, coarse, average=True), coarse))
@@ -132,10 +134,10 @@ def draw(person: Image) -> tuple[Tensor, Tensor, Tensor]:
     return normalise(image * seen, "tissue") * between(0.8, 1.2), inside * seen, position
 
 
-def main(folder: str, output: str, steps: str = "12000") -> None:
+def main(folder: str, output: str, steps: str = "12000", start: str = "") -> None:
     torch.manual_seed(0)
     people, shares = read_people(Path(folder))
-    network = BrainLocator()
+    network = load_weights(BrainLocator(), Path(start)) if start else BrainLocator()
     kernels = [p for p in network.unet.parameters() if p.dim() == 5 and p.shape[1] > 1]
     others = [p for p in network.parameters() if all(p is not kernel for kernel in kernels)]
     matrices = [p.detach().movedim(1, -1).view(len(p), -1) for p in kernels]  # Muon takes 2-D views

@@ -118,11 +118,12 @@ def test_axis_orders(tmp_path, order):
     assert_is_the_scan(nifti(tmp_path / "a.nii", np.asarray(turned.dataobj), turned.affine))
 
 
-def test_nan_counts_as_zero_with_a_note(tmp_path):
-    values = VALUES.astype(np.float32) - 50
+@pytest.mark.parametrize(("offset", "background"), [(0, 0), (-50, -49)])
+def test_nan_counts_as_background_with_a_note(tmp_path, offset, background):
+    values = VALUES.astype(np.float32) + offset
     values[0, 0, :3] = np.nan, np.inf, -np.inf
     image = read_image(nifti(tmp_path / "a.nii", values))
-    assert np.array_equal(image.data, np.nan_to_num(values, posinf=0, neginf=0))
+    assert np.array_equal(image.data, np.where(np.isfinite(values), values, background))
     assert "3 voxels" in image.notes[0]
 
 

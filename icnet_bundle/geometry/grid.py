@@ -43,6 +43,11 @@ class Grid:
         return abs(float(np.linalg.det(self.affine[:3, :3])))
 
     @property
+    def extent(self) -> np.ndarray:
+        """The box's three side lengths in mm."""
+        return self.spacing * self.shape
+
+    @property
     def side_mm(self) -> float:
         """The side of a cube as large as the whole box."""
         return math.cbrt(math.prod(self.shape) * self.voxel_volume)

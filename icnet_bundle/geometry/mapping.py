@@ -1,6 +1,7 @@
 """A dense transform between two worlds."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -44,15 +45,15 @@ class Mapping:
 
         `nearest` keeps the data type and exact values, as labels need. Otherwise linear, in float32.
         """
-        device, to_voxel = self.displacement.device, image.grid.to_voxel
-        per_mm = self.displacement.new_tensor(to_voxel[:3, :3])
+        voxels_of = partial(self.voxels_on, image.grid)
+        values = pull(image.data.to(self.displacement.device), self.grid.shape, voxels_of, nearest)
+        return Image(values, self.grid, image.name)
 
-        def voxels_of(rows: slice) -> Tensor:
-            voxels = lattice(to_voxel @ self.grid.affine, self.grid.shape, device, rows)
-            voxels.view(3, -1).addmm_(per_mm, self.displacement[:, rows].flatten(1))
-            return voxels
-
-        return Image(pull(image.data.to(device), self.grid.shape, voxels_of, nearest), self.grid, image.name)
+    def voxels_on(self, other: Grid, rows: slice) -> Tensor:
+        """Where some rows of this grid's voxels land, (3, rows, Y, Z) in voxels of another grid."""
+        voxels = lattice(other.to_voxel @ self.grid.affine, self.grid.shape, self.displacement.device, rows)
+        voxels.view(3, -1).addmm_(voxels.new_tensor(other.to_voxel[:3, :3]), self.displacement[:, rows].flatten(1))
+        return voxels
 
     def map_points(self, points: np.ndarray, beyond: np.ndarray | None = None) -> np.ndarray:
         """Where points (N, 3) in RAS mm go. Past the grid's edge the mapping continues like the matrix `beyond`."""

@@ -99,12 +99,16 @@ def to_tensor(values: np.ndarray, dtype: DTypeLike) -> Tensor:
     return torch.from_numpy(copy)
 
 
-def as_intensities(values: np.ndarray, volume: Volume) -> Image:
-    """Values from `load_frames` in float32, with NaN and infinity set to zero."""
+def as_intensities(values: np.ndarray, volume: Volume, anatomical: bool = False) -> Image:
+    """Values from `load_frames` in float32, with NaN and infinity set to zero.
+
+    In an `anatomical` scan they are background instead, which after z-scoring lies below zero.
+    """
     data, notes = to_tensor(values, np.float32), volume.notes
     if values.dtype.kind == "f" and not data.sum().isfinite() and (count := int((~data.isfinite()).sum())):
-        data.nan_to_num_(0, 0, 0)
-        notes += (f"{volume.name}: {count} voxels that are NaN or infinite count as 0",)
+        background = float(data.nan_to_num(0, 0, 0).min()) if anatomical else 0.0
+        data.nan_to_num_(background, background, background)
+        notes += (f"{volume.name}: {count} voxels that are NaN or infinite count as {background:g}",)
     return Image(data, volume.grid, volume.name, notes)
 
 
@@ -138,7 +142,7 @@ def read_image(source: ImageSource) -> Image:
     if isinstance(source, Image) and _is_clean(source.data):
         image = source
     else:
-        image = as_intensities(load_frames(volume)[0], volume)
+        image = as_intensities(load_frames(volume)[0], volume, anatomical=True)
     low, high = image.data.aminmax()
     if low == high:
         raise InputError(f"{image.name}: is constant (every voxel is {float(low):g})")

@@ -42,10 +42,11 @@ def _laplacian(field: Tensor) -> Tensor:
     return result
 
 
-def _as_input(parts: list[Tensor], like: Tensor) -> Tensor:
+def _as_input(parts: list[Tensor], weight: Tensor) -> Tensor:
     """Joins channels, with zeros up to the convolution's width, in the type and layout that it runs fastest in."""
-    shape = [parts[0].shape[0], like.shape[1]] + list(parts[0].shape[2:])
-    joined = torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last_3d).zero_()
+    shape = list(parts[0].shape)
+    shape[1] = weight.shape[1]
+    joined = torch.empty(shape, dtype=weight.dtype, device=weight.device, memory_format=torch.channels_last_3d).zero_()
     start = 0
     for part in parts:
         joined[:, start : start + part.shape[1]] = part
@@ -120,8 +121,7 @@ class PyramidICNet(nn.Module):
 
     def forward(self, pair: Tensor) -> Tensor:
         x, y, z = pair.shape[2], pair.shape[3], pair.shape[4]
-        multiple = 8
-        padded = F.pad(pair, [0, -z % multiple, 0, -y % multiple, 0, -x % multiple])
+        padded = F.pad(pair, [0, -z % 8, 0, -y % 8, 0, -x % 8])
         return self.stages(padded)[0][-1][..., :x, :y, :z]
 
     @torch.jit.export

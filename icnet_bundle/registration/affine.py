@@ -106,7 +106,7 @@ def _minimise(objective: Objective, count: int) -> np.ndarray:
     value, gradient = objective(position)
     step = -inverse_hessian @ gradient
     for _ in range(MAX_STEPS):
-        length = np.linalg.norm(step)
+        length = float(np.linalg.norm(step))
         if length < SETTLED_VOXELS:
             break
         step /= max(length, 1)

@@ -20,7 +20,7 @@ from .model import for_inference, load_weights
 VIEW_SHAPE = (40, 48, 40)
 LARGEST_VIEW = 96
 LEAST_VOLUME_ML = 200.0
-CLEAR_MISFIT_MM, WORST_MISFIT_MM = 7.0, 10.0
+CLEAR_MISFIT_MM, WORST_MISFIT_MM = 2.8, 7.0  # an ordinary head fits within 2 mm
 SIZE_RANGE = (0.6, 1.6)
 SIZE_PRIOR_MM = 8.0
 STRIPPED_SURROUNDINGS = 0.06

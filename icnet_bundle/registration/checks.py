@@ -10,12 +10,15 @@ from ..geometry import Grid, Image, Mapping, box_mean, resample
 from ..geometry.grid import apply_matrix, lattice
 from ..geometry.resampling import block_average
 from ..geometry.sampling import Interpolator, is_inside
+from .brain import CLEAR_MISFIT_MM
 from .scan import FAINTEST_TISSUE, Scan
 from .similarity import local_correlation
 
 VOXELS_ACROSS = 52
-LEAST_SIMILARITY = {"linear": 0.12, "deformable": 0.25}
-LEAST_SIMILARITY_WITHOUT_BRAIN = 0.5
+# After the affine, two people's T1 scans score about 0.4, T1 against another's T2 about 0.25, and chance about 0.1.
+LEAST_SIMILARITY = 0.15
+CONVINCING_FOR_ODD_BRAIN = 0.33
+CONVINCING_WITHOUT_BRAIN = 0.5
 LEAST_MASKED_SHARE = 0.2
 LEAST_OVERLAP = 0.15
 STRETCH_RANGE = (0.6, 1 / 0.6)
@@ -74,20 +77,26 @@ def round_trip_mm(moving: Scan, forward: Mapping, inverse: Mapping, matrix: np.n
     return float(np.linalg.norm(returned - points, axis=1).mean()) if len(points) else 0.0
 
 
-def doubts(fixed: Scan, moving: Scan, matrix: np.ndarray, agreement: Agreement, deformable: bool) -> list[str]:
-    """The reasons to think that a result is wrong. None, if it looks right."""
+def doubts(fixed: Scan, moving: Scan, matrix: np.ndarray, affine: Agreement, final: Agreement) -> list[str]:
+    """The reasons to think that a result is wrong. None, if it looks right.
+
+    The affine's agreement tells more than the final one, since a deformation can make almost anything look alike.
+    """
     reasons = []
     for side, scan in (("fixed", fixed), ("moving", moving)):
         if scan.masked_share < LEAST_MASKED_SHARE:
             reasons.append(f"the {side} mask keeps only {scan.masked_share:.0%} of the brain; is it inverted?")
-        if scan.brain and not scan.has_brain and agreement.similarity < LEAST_SIMILARITY_WITHOUT_BRAIN:
+        if scan.brain is None:
+            continue
+        if not scan.brain.found and affine.similarity < CONVINCING_WITHOUT_BRAIN:
             reasons.append(f"no brain was found in {scan.image.name}")
+        elif scan.brain.misfit_mm > CLEAR_MISFIT_MM and affine.similarity < CONVINCING_FOR_ODD_BRAIN:
+            reasons.append(f"the parts of the brain in {scan.image.name} don't lie as a brain's do")
     stretches = np.linalg.svd(matrix[:3, :3], compute_uv=False)
     if not STRETCH_RANGE[0] < stretches.min() <= stretches.max() < STRETCH_RANGE[1]:
         reasons.append(f"the affine stretches by {stretches.min():.2f} to {stretches.max():.2f}")
-    if agreement.overlap < LEAST_OVERLAP:
-        reasons.append(f"the moving image covers only {agreement.overlap:.0%} of the fixed one")
-    least = LEAST_SIMILARITY["deformable" if deformable else "linear"]
-    if agreement.similarity < least:
-        reasons.append(f"the images still differ: similarity is {agreement.similarity:.2f}, below {least}")
+    if final.overlap < LEAST_OVERLAP:
+        reasons.append(f"the moving image covers only {final.overlap:.0%} of the fixed one")
+    if affine.similarity < LEAST_SIMILARITY:
+        reasons.append(f"the affine found no match: similarity is {affine.similarity:.2f}, below {LEAST_SIMILARITY}")
     return reasons

@@ -5,11 +5,12 @@ import torch
 from torch import Tensor
 
 from ..geometry import Grid, Image, Mapping, resample, unfold
-from ..geometry.grid import lattice, slabs
+from ..geometry.grid import apply_matrix, lattice, slabs
 from ..geometry.inversion import solve
 from ..geometry.sampling import Interpolator
 
 NEAR_MM = 0.05
+BRINK_VOXELS = 1e-3
 
 
 def field_on(field: Tensor, source: Grid, grid: Grid) -> Tensor:
@@ -17,6 +18,33 @@ def field_on(field: Tensor, source: Grid, grid: Grid) -> Tensor:
     to_voxels = field.new_tensor((grid.to_voxel @ source.affine)[:3, :3])
     turned = (to_voxels @ field.flatten(1)).view(field.shape)
     return unfold(resample(Image(turned, source), grid, extend=True, average=True))
+
+
+def forward_mapping(field: Tensor | None, fixed: Grid, matrix: np.ndarray, moving: Image) -> Mapping:
+    """A field in fixed voxels, or none, and then the matrix.
+
+    At the moving image's edge its values jump to zero, so rounding alone could make another program's result differ
+    from ours in a few voxels. Points on that brink are moved a thousandth of a voxel further to their own side.
+    """
+    if field is None:
+        mapping = Mapping.from_matrix(matrix, fixed, moving.data.device)
+    else:
+        mapping = Mapping.from_field(field, fixed, matrix)
+    half = mapping.displacement.new_tensor(moving.grid.shape).view(3, 1) / 2
+    for rows in slabs(fixed.shape, half.device) if _reaches_its_edge(moving) else ():
+        voxels = mapping.voxels_on(moving.grid, rows)
+        beyond = voxels.flatten(1).add_(0.5 - half).abs_().sub_(half).amax(0)
+        at = (beyond.abs_() < BRINK_VOXELS).view(voxels.shape[1:]).nonzero().T
+        at[0] += rows.start
+        moved = at.double() if field is None else at.double() + field[:, *at]
+        exact = apply_matrix(moving.grid.to_voxel @ matrix @ fixed.affine, moved)
+        inward = torch.where((exact >= -0.5) & (exact < 2 * half - 0.5), 1, -1) * (half - exact).sign()
+        mapping.displacement[:, *at] += half.new_tensor(moving.grid.affine[:3, :3]) @ inward.float() * BRINK_VOXELS
+    return mapping
+
+
+def _reaches_its_edge(image: Image) -> bool:
+    return any(image.data.select(axis, end).any() for axis in range(3) for end in (0, -1))
 
 
 def inverse_mapping(field: Tensor, fixed: Grid, matrix: np.ndarray, moving: Grid) -> Mapping:

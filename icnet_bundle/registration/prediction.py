@@ -47,12 +47,13 @@ class Predictor:
         return step if field is None else pair.composed(step, field)
 
     def _infer(self, inputs: Tensor, zoom: float) -> Tensor:
-        size = np.array(inputs.shape[2:])
-        inferer = self.inferer
+        inferer: Any = self.inferer
         if inferer is not None and not hasattr(inferer, "roi_size"):
             return inferer(inputs, self.network)
-        window = np.asarray(self.settings.window if inferer is None else inferer.roi_size)  # type: ignore[attr-defined]
-        window = np.minimum(np.where(window > 0, np.ceil(window * zoom), size), size).astype(int)
+        size = np.array(inputs.shape[2:])
+        window = np.asarray(self.settings.window if inferer is None else inferer.roi_size)
+        # A zoomed-in window keeps its size in mm. MONAI would pad a volume up to a larger window.
+        window = np.minimum(np.where(window > 0, np.ceil(window * max(zoom, 1)), size), size).astype(int)
         if (window == size).all():
             return self.network(inputs)  # what any blending of one window gives, without MONAI's import time
         if inferer is None:
@@ -60,7 +61,7 @@ class Predictor:
 
             inferer = EDWInferer(self.settings.window, stride=self.settings.stride)
         inferer = copy.copy(inferer)
-        inferer.roi_size = window.tolist()  # type: ignore[attr-defined]
+        inferer.roi_size = window.tolist()
         return inferer(inputs, self.network)
 
 

@@ -65,7 +65,7 @@ def _framing(scan: Scan) -> tuple[np.ndarray, np.ndarray, float]:
     """The centre, axes and side of a cube that shows a scan's brain upright."""
     box = scan.box
     axes = scan.brain.axes if scan.brain and scan.has_brain else box.affine[:3, :3] / box.spacing
-    return box.centre, axes, 1.08 * float((box.shape * box.spacing).max())
+    return box.centre, axes, 1.08 * float(box.extent.max())
 
 
 def _white_matter_level(tissue: np.ndarray) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,12 +17,14 @@ SMOOTHING_VOXELS = 0.7
 DIFFERENCE_WEIGHT = 30.0
 KNEE, LEAST_KNEE = 2.5, 0.05
 SAME_CONTRAST = 0.3
+SAME_TO_OTHER_ANATOMY_MM = (0.6, 1.4)
 BIAS_SPACING_MM, BIAS_SIGMA_VOXELS = 8, 2.5
 
 
 def refine(pair: WorkingPair, field: Tensor, steps: int, step_mm: float) -> Tensor:
     """Improves a (3, X, Y, Z) field in voxels, in place. Nothing here prevents a fold."""
-    if steps == 0:
+    step_mm *= _dissimilarity(pair, field) if steps else 0
+    if step_mm == 0:
         return field
     known = pair.known(field)
     trusted = None if known is None else (box_mean(1 - known, 3) < 1e-3).float()
@@ -42,6 +45,16 @@ def refine(pair: WorkingPair, field: Tensor, steps: int, step_mm: float) -> Tens
             pair.put(moved, extra)
             warped = pair.spread(start(moved + pair.points)[0])
     return pair.put(pair.then(moved, field), field)
+
+
+def _dissimilarity(pair: WorkingPair, field: Tensor) -> float:
+    """From 0 for one anatomy seen twice to 1 for two, judged by how far the network moved the tissue.
+
+    Between scans of one anatomy, descent has only noise left to follow, and that biases volumes by several percent.
+    """
+    moves = field[:, ::3, ::3, ::3][:, pair.fixed[::3, ::3, ::3] > 0]
+    moved_mm = float(moves.double().norm(dim=0).mean().nan_to_num()) * float(pair.grid.spacing[0])
+    return float(np.interp(moved_mm, SAME_TO_OTHER_ANATOMY_MM, (0, 1)))
 
 
 def _choose_force(

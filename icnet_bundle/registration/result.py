@@ -21,7 +21,7 @@ from ..geometry import Image, Mapping
 from ..io import RESULT_FORMAT_VERSION, staged_result, write_affine, write_image, write_json, write_mapping
 from ..metrics import regularity
 from .checks import Agreement, Comparison, doubts, round_trip_mm, tissue_mask
-from .export import inverse_mapping
+from .export import forward_mapping, inverse_mapping
 from .qc import draw_qc
 from .scan import Scan
 
@@ -61,10 +61,7 @@ class Result:
     @cached_property
     def forward(self) -> Mapping:
         """The whole mapping from fixed points to moving ones, on the fixed grid. It pulls moving images."""
-        grid = self.fixed.image.grid.without_shear()
-        if self.field is None:
-            return Mapping.from_matrix(self.affine, grid, self.fixed.tissue.data.device)
-        return Mapping.from_field(self.field, grid, self.affine)
+        return forward_mapping(self.field, self.fixed.image.grid.without_shear(), self.affine, self.moving.image)
 
     @cached_property
     def inverse(self) -> Mapping:
@@ -94,7 +91,7 @@ class Result:
     @cached_property
     def reasons(self) -> list[str]:
         """Why the result is probably wrong. Empty if it looks right."""
-        reasons = doubts(self.fixed, self.moving, self.affine, self._agreements["after"], self.field is not None)
+        reasons = doubts(self.fixed, self.moving, self.affine, self._agreements["affine"], self._agreements["after"])
         if folded := int((~(self.jacobian > 0)).sum()):
             reasons.append(f"{folded} voxels still fold")
         return reasons

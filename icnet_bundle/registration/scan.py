@@ -20,6 +20,7 @@ LEAST_BRAIN_PROBABILITY = 0.15
 FAINTEST_TISSUE = 0.02
 CUT_AREA_MM2 = 600.0
 STEEPEST_TILT_DEGREES = 20.0
+LONGEST_SIDE_MM = 1000.0
 LARGEST_WORKING_GRID = 400**3
 
 
@@ -47,6 +48,8 @@ class Scan:
         cls, image: Image, mask: Image | None = None, seek_brain: bool = True, finest_mm: float = 1.0
     ) -> "Scan":
         """`mask` is true on what may count. Voxels much finer than `finest_mm` are averaged."""
+        if image.grid.extent.max() > LONGEST_SIDE_MM:
+            raise _too_large(image, image.grid.extent)
         clean = block_average(Image(zero_background(image.data), image.grid), image.grid.with_spacing(finest_mm))
         brain = locate(clean) if seek_brain else None
         found = brain if brain and brain.found else None
@@ -97,9 +100,13 @@ def working_grid(scan: Scan, spacing: float) -> Grid:
     reach, margin = (corners - origin) @ axes / spacing, (MARGIN_MM - 0.5) / spacing * scan.has_brain
     low, high = np.floor(reach.min(0) - margin + 1e-3), np.ceil(reach.max(0) + margin - 1e-3)
     if np.prod(high - low + 1) > LARGEST_WORKING_GRID:
-        extent = " x ".join(f"{side:.0f}" for side in (high - low) * spacing)
-        raise InputError(f"{scan.image.name}: spans {extent} mm, too large for a head; check its voxel size and units")
+        raise _too_large(scan.image, (high - low) * spacing)
     return Grid.around(origin + axes @ (low + high) / 2 * spacing, high - low + 1, axes * spacing)
+
+
+def _too_large(image: Image, extent_mm: np.ndarray) -> InputError:
+    sides = " x ".join(f"{side:.0f}" for side in extent_mm)
+    return InputError(f"{image.name}: spans {sides} mm, too large for a head; check its voxel size and units")
 
 
 def _stripped(image: Image, brain: Brain) -> Image:

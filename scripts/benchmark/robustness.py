@@ -57,14 +57,14 @@ def _harder(kind: str, head: Image, labels: Image, random: np.random.Generator) 
 
 def lesion(bench: Bench, tool: str) -> Iterator[Row]:
     """A masked ball of 30 mm, dark or bright, in the fixed or the moving brain: its change of volume in percent."""
-    for number, paths in enumerate(list(pairwise(manual_scans(bench.data)))[:4]):
+    for number, paths in enumerate(list(pairwise(manual_scans(bench.data)))[:8]):
         pair, side = [read_image(path) for path in paths], number % 2
         image, random = pair[side], np.random.default_rng(number)
         world = lattice(image.grid.affine, image.grid.shape, torch.device("cpu"))
         offset = torch.tensor([random.choice([-28.0, 28.0]), random.uniform(-30, 30), random.uniform(10, 30)])
         ball = (world - (world[:, image.data > 0].mean(1) + offset).view(3, 1, 1, 1)).norm(dim=0) < 15
         pair[side] = replace(
-            image, data=image.data.masked_fill(ball, synthetic.tissue_mean(image) * (0.15, 1.5)[number // 2])
+            image, data=image.data.masked_fill(ball, synthetic.tissue_mean(image) * (0.15, 1.5)[number // 2 % 2])
         )
         result = registrar(tool)(*pair, **{("fixed_mask", "moving_mask")[side]: Image(~ball, image.grid)})
         ratio = float((result.forward, result.inverse)[side].jacobian_determinant().cpu()[ball].mean())
