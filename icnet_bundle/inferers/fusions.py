@@ -15,6 +15,7 @@ from .weights import (
     SeparableWeights,
     Weights,
     centre_offsets,
+    corner_offsets,
     nearest_centre_offsets,
     outer,
 )
@@ -38,7 +39,8 @@ def fusion_weights(fusion: str, distance: str, tiling: Tiling, dtype: torch.dtyp
     if fusion == "edw":
         return _exponential_weights(distance, tiling, dtype, device)
     if fusion == "inverse_distance":
-        return KernelWeights(tiling, _DISTANCES[distance], lambda d: 1 / d.clamp(_SMALLEST_DISTANCE), dtype, device)
+        distances = _DISTANCES[distance](corner_offsets(tiling))
+        return KernelWeights(tiling, 1 / distances.clamp(_SMALLEST_DISTANCE), dtype, device)
     profiles: dict[str, Callable[[Axis], Tensor]] = {"average": _uniform, "miscnn": _halving, "patchify": _abutting}
     return SeparableWeights(tiling, profiles[fusion], dtype, device)
 
@@ -47,17 +49,23 @@ def _exponential_weights(distance: str, tiling: Tiling, dtype: torch.dtype, devi
     """exp(-d), which underflows as it stands. Any factor that a voxel's windows share cancels, so scale by one."""
     if distance == "manhattan":  # The exponential of a sum is a product.
         return SeparableWeights(tiling, _exponential, dtype, device)
-    measure = _DISTANCES[distance]
-    to_corner = measure([centre_offsets(axis)[:1] for axis in tiling.axes]).item()
+    measure, offsets, limits = _DISTANCES[distance], corner_offsets(tiling), torch.finfo(dtype)
+    distances = measure(offsets)
+    to_corner = distances.view(-1)[0].item()
     # exp(shift - d) puts the smallest weight as far below 1 as the largest possible sum is above it.
     shift = (to_corner - math.log(len(tiling))) / 2
-    if shift - to_corner > math.log(torch.finfo(dtype).tiny):
-        return KernelWeights(tiling, measure, lambda d: (shift - d).exp_(), dtype, device)
+    if shift - to_corner > math.log(limits.tiny):
+        return KernelWeights(tiling, (shift - distances).exp_(), dtype, device)
+    # Most of d is a multiple of the Manhattan distance, which separates. Only the rest needs a map.
+    slope = measure([distances.new_ones(1)] * len(offsets)).item() / len(offsets)
+    rest = distances - slope * outer(torch.add, offsets)
+    if rest.max() < math.log(limits.eps / limits.tiny):  # so a product that underflows is below rounding
+        return KernelWeights(tiling, rest.neg_().exp_(), dtype, device, lambda axis: _exponential(axis, slope))
     return NearestCentreWeights(tiling, measure, dtype, device)
 
 
-def _exponential(axis: Axis) -> Tensor:
-    return (nearest_centre_offsets(axis) - centre_offsets(axis)).exp()
+def _exponential(axis: Axis, slope: float = 1.0) -> Tensor:
+    return (slope * (nearest_centre_offsets(axis) - centre_offsets(axis))).exp()
 
 
 def _uniform(axis: Axis) -> Tensor:

@@ -39,6 +39,14 @@ def centre_offsets(axis: Axis) -> Tensor:
     return (torch.arange(axis.width, dtype=torch.float64, device="cpu") - (axis.width - 1) / 2).abs() * axis.spacing
 
 
+def corner_offsets(tiling: Tiling) -> list[Tensor]:
+    """`centre_offsets` up to the centre, along each axis.
+
+    Distances need float64, since exp turns their absolute error into a relative one. Symmetry pays for that.
+    """
+    return [centre_offsets(axis)[: (axis.width + 1) // 2] for axis in tiling.axes]
+
+
 def nearest_centre_offsets(axis: Axis) -> Tensor:
     """`centre_offsets` of whichever window is nearest, at each voxel of each window: (windows, width)."""
     offsets = centre_offsets(axis)
@@ -53,13 +61,20 @@ def _reflection(half: Tensor, dim: int, axis: Axis) -> Tensor:
     return half.narrow(dim, 0, axis.width // 2).flip(dim)
 
 
-def _summed_along(half: Tensor, dim: int, axis: Axis) -> Tensor:
-    """The sum over an axis's windows of a symmetric map, from its first half along `dim`."""
-    rest = _reflection(half, dim, axis)
+def _summed_along(half: Tensor, dim: int, axis: Axis, factors: Tensor | None) -> Tensor:
+    """The sum over an axis's windows of a symmetric map, from its first half along `dim`.
+
+    `factors`, (windows, width), multiply each window's copy along that axis.
+    """
     total = half.new_zeros((*half.shape[:dim], axis.size, *half.shape[dim + 1 :]))
-    for start in axis.starts:
-        total.narrow(dim, start, half.shape[dim]).add_(half)
-        total.narrow(dim, start + half.shape[dim], rest.shape[dim]).add_(rest)
+    for offset, part in ((0, half), (half.shape[dim], _reflection(half, dim, axis))):
+        for rank, start in enumerate(axis.starts):
+            target = total.narrow(dim, start + offset, part.shape[dim])
+            if factors is None:
+                target.add_(part)
+            else:
+                row = factors[rank, offset : offset + part.shape[dim]]
+                target.addcmul_(part, row.view(-1, *[1] * (half.ndim - 1 - dim)))
     return total
 
 
@@ -84,27 +99,37 @@ class SeparableWeights:
 
 
 class KernelWeights:
-    """One map for all windows: `falloff` of the distance to the centre, which must stay a normal number in `dtype`."""
+    """One symmetric map for all windows, which must hold only normal numbers in `dtype`.
+
+    Args:
+        corner: the map at `corner_offsets`.
+        profile: a further factor along each axis, as for `SeparableWeights`.
+    """
 
     def __init__(
         self,
         tiling: Tiling,
-        distance: Distance,
-        falloff: Callable[[Tensor], Tensor],
+        corner: Tensor,
         dtype: torch.dtype,
         device: torch.device,
+        profile: Callable[[Axis], Tensor] | None = None,
     ) -> None:
-        # Distances need float64, since exp turns their absolute error into a relative one. Symmetry pays for that.
-        corner = [centre_offsets(axis)[: (axis.width + 1) // 2] for axis in tiling.axes]
-        kernel = total = falloff(distance(corner)).to(dtype).to(device)
+        self._factors = [profile(axis).to(dtype).to(device) for axis in tiling.axes] if profile else []
+        kernel = total = corner.to(dtype).to(device)
         # The windows form a product grid, so their sum grows from the corner one axis at a time, as the map does.
         for dim, axis in reversed(list(enumerate(tiling.axes))):
             kernel = torch.cat([kernel, _reflection(kernel, dim, axis)], dim)
-            total = _summed_along(total, dim, axis)
+            total = _summed_along(total, dim, axis, self._factors[dim] if profile else None)
         self._tiling, self._kernel, self._total = tiling, kernel, total
 
     def __call__(self, window: Window, rows: int) -> Iterator[Tensor]:
-        return map(torch.div, self._kernel.split(rows), self._total[self._tiling.box(window)].split(rows))
+        shares = map(torch.div, self._kernel.split(rows), self._total[self._tiling.box(window)].split(rows))
+        if not self._factors:
+            return shares
+        first, *others = (factors[rank] for factors, rank in zip(self._factors, window, strict=True))
+        across = outer(torch.mul, [first.new_ones(1), *others])
+        along = first.view(-1, *[1] * len(others)).split(rows)
+        return (piece.mul_(across).mul_(factors) for piece, factors in zip(shares, along, strict=True))
 
 
 class NearestCentreWeights:
