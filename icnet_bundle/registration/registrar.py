@@ -15,6 +15,7 @@ from ..io import ImageSource, check_result_folder, read_image, read_mask
 from ..process import keep_freed_memory
 from .affine import align_scans
 from .export import field_on
+from .lesions import carry_hidden_parts
 from .model import Model
 from .pair import WorkingPair
 from .prediction import Inferer, Predictor
@@ -143,6 +144,8 @@ class Registrar:
                 field = self._predict(pair, field, zoom, preset.mirrored)
         with seconds("refine"):
             field = refine(pair, field, preset.steps, preset.step_mm)
+            if min(fixed.masked_share, moving.masked_share) < 1:
+                field = carry_hidden_parts(pair, field)
         with seconds("unfold"):
             return field_on(field, grid, fixed.image.grid.without_shear())
 
