@@ -14,14 +14,14 @@ from .model import ALIGNMENTS
 from .scan import Scan
 from .similarity import LocalCorrelation
 
-VOXELS_ACROSS = (20, 40, 80)
+VOXELS_ACROSS = (20, 40, 56)
 MARGIN_VOXELS = 2
 FINE_RATIO = 0.6
 BLUR_VOXELS = 0.5
 RADIUS = 1
 MAX_STEPS = 40
 SETTLED_VOXELS = 0.01
-VARIANCE_FLOOR = 2e-3
+VARIANCE_FLOOR = 5e-3
 
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
@@ -71,7 +71,7 @@ def _fit(fixed: Scan, moving: Scan, grid: Grid, start: np.ndarray, rigid: bool) 
     weight = (box_mean(fixed_values, 1) > 0.02).float()
     for scan, view in ((fixed, grid), (moving, grid.moved(start))):
         if (known := scan.known_on(view)) is not None:
-            weight *= (1 - 6 * box_mean(1 - known, RADIUS + 1)).clamp_(min=0)
+            weight *= (1 - 6 * box_mean(1 - known, RADIUS)).clamp_(min=0)
         if scan.brain and scan.has_brain and not scan.brain.stripped:  # that outline is ours, not the anatomy's
             weight *= box_mean(resample(scan.brain.mask, view), RADIUS)
     similarity = LocalCorrelation(fixed_values, RADIUS, signed=False, floor=VARIANCE_FLOOR)

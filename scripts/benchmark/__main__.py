@@ -33,6 +33,7 @@ SUITES = {
         (accuracy.rescan, ("default", "greedy")),
         (accuracy.contrast, ("fast", "default")),
         (robustness.affine, ("affine",)),
+        (robustness.rigid, ("affine",)),
         (robustness.lesion, ("default",)),
         (robustness.suspects, ("default",)),
         (robustness.repeat, ("default",)),

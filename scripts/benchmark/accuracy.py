@@ -13,7 +13,7 @@ from tools import Bench, stem
 
 import icnet_bundle
 from icnet_bundle.geometry import Image
-from icnet_bundle.io import read_image, read_mapping, read_points, write_image
+from icnet_bundle.io import read_image, read_json, read_mapping, read_points, write_image
 from icnet_bundle.metrics import landmark_errors, regularity, round_trip_error
 
 TEMPLATES = Path(icnet_bundle.__file__).with_name("templates")
@@ -29,6 +29,8 @@ def pairs(bench: Bench, tool: str) -> Iterator[Row]:
         measured = regularity(forward.jacobian_determinant()[fixed_labels.data > 0])
         row: Row = {"case": stem(fixed), "dice": dice_through(forward, fixed_labels, moving_labels)}
         row |= {"sdlogj": measured["sdlogj"], "folded_voxels": measured["folded_voxels"]}
+        if (report := folder / "report.json").exists():
+            row["suspect"] = float(read_json(report)["status"] != "ok")
         if (inverse := folder / "inverse_warp.nii.gz").exists():
             row["round_trip_mm"] = round_trip_error(forward, read_mapping(inverse), moving_labels.data > 0)
         yield row
