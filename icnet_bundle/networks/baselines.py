@@ -15,7 +15,7 @@ class TwoWayVoxelMorph(TwoWayNetwork):
     def __init__(self, squarings: int = 0) -> None:
         from monai.networks.nets import VoxelMorphUNet
 
-        super().__init__(16, squarings=squarings)
+        super().__init__(16, 8, squarings=squarings)
         self.squarings = squarings
         self.unet = VoxelMorphUNet(
             spatial_dims=3,
@@ -39,7 +39,7 @@ class TwoWayLocalNet(TwoWayNetwork):
     def __init__(self, filters: int = 16, depth: int = 3) -> None:
         from monai.networks.nets import LocalNet
 
-        super().__init__(2**depth, filters=filters, depth=depth)
+        super().__init__(2**depth, 2**depth, filters=filters, depth=depth)
         self.unet = LocalNet(
             spatial_dims=3,
             in_channels=2,

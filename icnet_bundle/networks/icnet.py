@@ -46,7 +46,7 @@ class ICNet(TwoWayNetwork):
     """
 
     def __init__(self, filters: int = 8, depth: int = 4, max_displacement: float = 7.0) -> None:
-        super().__init__(2**depth, filters=filters, depth=depth, max_displacement=max_displacement)
+        super().__init__(2**depth, 2 ** (depth - 1), filters=filters, depth=depth, max_displacement=max_displacement)
         widths = [filters * 2**level for level in range(depth)]
         self.down = nn.ModuleList([_Down(width if level else 2, width) for level, width in enumerate(widths)])
         self.up = nn.ModuleList([_Up(width) for width in reversed(widths)])

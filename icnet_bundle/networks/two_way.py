@@ -9,12 +9,13 @@ class TwoWayNetwork(nn.Module):
     """Maps a pair (B, 2, X, Y, Z), fixed then moving, to (B, 6, X, Y, Z): the forward, then the backward field.
 
     A subclass gives `one_way`, which sees both orders of the pair, padded to a `multiple` of voxels.
+    Its `coarsest` 3x3x3 convolution reads a volume that many times smaller.
     `arguments` are its constructor's, which a training run stores in order to build it again.
     """
 
-    def __init__(self, multiple: int, **arguments: object) -> None:
+    def __init__(self, multiple: int, coarsest: int, **arguments: object) -> None:
         super().__init__()
-        self.multiple, self.arguments = multiple, arguments
+        self.multiple, self.coarsest, self.arguments = multiple, coarsest, arguments
         # An empty tensor that follows the weights' type, and that TorchScript can read.
         self.like_weights: Tensor
         self.register_buffer("like_weights", torch.empty(0), persistent=False)

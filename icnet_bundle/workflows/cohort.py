@@ -13,9 +13,9 @@ from ..errors import InputError
 from ..io import Case, list_dataset, read_json
 from ..io.bundle import find_template
 from ..io.datasets import check_grids, digest, stem_of
-from ..io.files import PathLike, as_path, reading
+from ..io.files import PathLike, reading
 from ..io.tables import parse_table, read_text
-from .config import whole_number
+from .config import path_setting, whole_number
 
 TRAINING, VALIDATION, TEST = SPLITS = ("training", "validation", "test")
 SPLIT_NAMES = {"train": TRAINING, "val": VALIDATION, "valid": VALIDATION, "testing": TEST} | {s: s for s in SPLITS}
@@ -88,7 +88,7 @@ def load_cohort(
         test_last: keep this many people, the last by name, for the test.
         template: `mni152`, `colin27` or an image, to be the fixed image of every pair.
     """
-    source = as_path(str(dataset_dir))
+    source = path_setting("dataset_dir", dataset_dir)
     if not (source / "images").is_dir() and (source / "dataset.json").is_file():
         source = source / "dataset.json"
     if source.is_file():
@@ -109,8 +109,13 @@ def _template_case(template: PathLike | None, labels: PathLike | None) -> Case |
         if labels is not None:
             raise InputError("--template_labels: needs --template")
         return None
-    path, _ = find_template(template) or (as_path(template), None)
-    return Case(TEMPLATE_ID, TEMPLATE_ID, path.resolve(), None if labels is None else as_path(labels).resolve())
+    path, _ = find_template(template) or (path_setting("template", template), None)
+    return Case(
+        TEMPLATE_ID,
+        TEMPLATE_ID,
+        path.resolve(),
+        None if labels is None else path_setting("template_labels", labels).resolve(),
+    )
 
 
 def _with_validation(split: dict[str, str], seed: int) -> dict[str, str]:
@@ -129,7 +134,7 @@ def _assign(split: dict[str, str], person: str, part: str, source: Path) -> None
 
 def _read_participants(folder: Path, cases: list[Case]) -> dict[str, str]:
     path = next((path for ending in ("csv", "tsv") if (path := folder / f"participants.{ending}").is_file()), None)
-    table = path and parse_table(read_text(path), str(path), [["split"]])
+    table = None if path is None else parse_table(read_text(path), str(path), [["split"]])
     if path is None or table is None or (column := table.find("split")) is None:
         return {case.person: TRAINING for case in cases}
     if (names := table.find(*ID_COLUMNS)) is None:

@@ -7,6 +7,7 @@ import math
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -102,6 +103,17 @@ def label_ids(ignored: Any) -> set[int]:
     if not all(isinstance(label, int) for label in ids):
         raise InputError(f"--ignored_labels: must be label ids, such as [1,24], not {ignored!r}")
     return {0, *ids}
+
+
+def path_setting(name: str, value: Any) -> Path:
+    """A setting that is a path. MONAI reads `1e3` as a number and `#` as `::`, and the spelling can't be had back."""
+    if value is True or value == "":
+        raise InputError(f"--{name}: needs a value")
+    if not isinstance(value, str | Path):
+        raise InputError(f"--{name}: was read as {value!r}, not as a path; put ./ before it")
+    if "::" in str(value):
+        raise InputError(f"--{name}: MONAI turns # into ::, so it can't take {value}; use a path without #")
+    return Path(value).expanduser()
 
 
 def switch(name: str, value: Any) -> bool:

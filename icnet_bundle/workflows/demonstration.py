@@ -9,6 +9,7 @@ from ..geometry import Image, gaussian_blur, integrate, resample, warp
 from ..io import TEMPLATE_NAMES, read_image, write_image
 from ..registration import normalise
 from .augmentation import smooth_noise
+from .config import path_setting
 from .processes import rank, wait_for_all
 
 COPIES, SPACING_MM = 4, 2.0
@@ -20,9 +21,9 @@ logger = logging.getLogger(__name__)
 def dataset_or_demonstration(dataset_dir: str | None, output_dir: str | Path) -> Path:
     """`dataset_dir`, or without one a folder of deformed copies of the two templates, labelled by brightness."""
     if dataset_dir is not None:
-        return Path(str(dataset_dir))
+        return path_setting("dataset_dir", dataset_dir)
     logger.warning("DEMONSTRATION on deformed copies of the templates. Give --dataset_dir to train on real scans.")
-    folder = Path(str(output_dir)).expanduser() / "demonstration_data"
+    folder = path_setting("output_dir", output_dir) / "demonstration_data"
     if rank() == 0:
         with torch.random.fork_rng([]):
             torch.manual_seed(0)

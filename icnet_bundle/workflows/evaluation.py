@@ -13,11 +13,11 @@ from ignite.engine import Events
 from ..errors import InputError
 from ..io import Case, write_table
 from ..io.datasets import digest
-from ..io.files import as_path, check_writable
+from ..io.files import check_writable
 from ..registration import Model, Registrar
 from ..registration.model import WEIGHTS_FILE
 from .cohort import TEMPLATE_ID, TEST, TRAINING, VALIDATION, Cohort
-from .config import label_ids
+from .config import label_ids, path_setting
 from .evaluator import PairEvaluator, Scores, columns_of, means
 from .processes import rank
 from .run_folder import EVALUATION, RECORD, read_record
@@ -31,7 +31,7 @@ class TrainedRun:
     """A run's folder, read for evaluation."""
 
     def __init__(self, output_dir: str | Path) -> None:
-        self.path = as_path(str(output_dir))
+        self.path = path_setting("output_dir", output_dir)
         for name in (RECORD, WEIGHTS_FILE):
             if not (self.path / name).is_file():
                 raise InputError(f"{self.path}: holds no trained run ({name} is missing); train there first")

@@ -1,6 +1,7 @@
 """The optimiser of the shipped weights."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +31,7 @@ class KernelMuon(torch.optim.AdamW):
         others: list[Tensor] = []
         for name, weight in params:
             (kernels if weight.dim() == 5 and weight.shape[1] > 1 and "head" not in name else others).append(weight)
-        muon = {"params": kernels, "momentum": momentum, "weight_decay": kernel_decay}
+        muon: dict[str, Any] = {"params": kernels, "momentum": momentum, "weight_decay": kernel_decay}
         super().__init__([muon, {"params": others}], lr, betas=(0.9, 0.99), weight_decay=weight_decay)
 
     @torch.no_grad()

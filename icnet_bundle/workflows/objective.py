@@ -13,7 +13,7 @@ from ..networks import PyramidICNet
 from ..networks.blocks import conv
 from .batches import Batch
 from .config import switch
-from .pairs import TrainingPairs
+from .pairs import BOX_MULTIPLE, TrainingPairs
 from .scans import FIRST_LABEL, OUTSIDE, UNLABELLED
 
 SEGMENTED_POINTS, VOXELS_PER_POINT = 40_000, 11
@@ -80,7 +80,9 @@ class Objective(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         staged = isinstance(self.network, PyramidICNet)
-        with self.reduced_precision(batch.pair.device):
+        # In bfloat16, oneDNN (torch 2.13) gives random weight gradients for a convolution over two slices.
+        thick = min(batch.pair.shape[2:]) > 2 * getattr(self.network, "coarsest", BOX_MULTIPLE)
+        with self.reduced_precision(batch.pair.device, thick):
             if isinstance(self.network, PyramidICNet):
                 fields, features = self.network.stages(batch.pair)
             else:
@@ -101,8 +103,8 @@ class Objective(nn.Module):
             terms["segmentation"] = self.segmentation_weight * entropy
         return terms
 
-    def reduced_precision(self, device: torch.device) -> torch.autocast:
-        return torch.autocast(device.type, torch.bfloat16, enabled=self.reduced)
+    def reduced_precision(self, device: torch.device, safe: bool = True) -> torch.autocast:
+        return torch.autocast(device.type, torch.bfloat16, enabled=self.reduced and safe)
 
     def _label_term(self, fields: Tensor, batch: Batch) -> dict[str, Tensor]:
         both = batch.labelled.all(1)

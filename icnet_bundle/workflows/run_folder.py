@@ -6,11 +6,11 @@ from typing import Any
 
 from ..errors import InputError
 from ..io import atomic_file, bundle_file, read_json, write_json
-from ..io.files import as_path, check_writable, writing
+from ..io.files import check_writable, writing
 from ..registration import Model, ModelSettings
 from ..registration.model import SETTINGS_FILE, SHIPPED, WEIGHTS_FILE
 from .cohort import Cohort
-from .config import MONAI_IDS, flattened, running_config, switch
+from .config import MONAI_IDS, flattened, path_setting, running_config, switch
 from .processes import process_count, rank, wait_for_all
 
 FORMAT_VERSION = 1
@@ -30,7 +30,11 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 def default_output_dir(bundle_root: str, dataset_dir: str | None) -> Path:
     """`runs/`, then the data set's name or `demonstration`."""
-    return Path(bundle_root) / "runs" / (as_path(str(dataset_dir)).resolve().stem if dataset_dir else "demonstration")
+    return (
+        Path(bundle_root)
+        / "runs"
+        / (path_setting("dataset_dir", dataset_dir).resolve().stem if dataset_dir else "demonstration")
+    )
 
 
 class RunFolder:
@@ -47,7 +51,7 @@ class RunFolder:
         start: Model | None = None,
         overwrite: bool = False,
     ) -> None:
-        self.path, self.settings = as_path(str(output_dir)), settings
+        self.path, self.settings = path_setting("output_dir", output_dir), settings
         config = {name: value for name, value in running_config().items() if name not in FREE_SETTINGS}
         template = cohort.template
         self.record: dict[str, Any] = {

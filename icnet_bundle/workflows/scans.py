@@ -20,7 +20,7 @@ from ..registration.affine import align_scans
 from ..registration.intensity import tissue_level, zero_background
 from ..registration.scan import Scan
 from .cohort import Cohort
-from .config import label_ids, switch
+from .config import label_ids, path_setting, switch
 from .processes import own_share, rank, wait_for_all
 
 FORMAT_VERSION = 1
@@ -78,7 +78,7 @@ class ScanCache:
         ignored_labels: Sequence[int] = (),
         labels_cover_brain: bool = False,
     ) -> None:
-        self.cohort, self.settings, self.folder = cohort, settings, Path(folder).expanduser()
+        self.cohort, self.settings, self.folder = cohort, settings, path_setting("cache_dir", folder)
         self.ignored_labels = sorted(label_ids(ignored_labels))
         self.labels_cover_brain = switch("labels_cover_brain", labels_cover_brain)
         self.reference = cohort.template or cohort.training()[0]
