@@ -122,13 +122,12 @@ def test_without_labels_a_network_learns_from_similarity_against_a_template(tmp_
     assert "val_dice" not in last and float(last["similarity"]) < 0.8 * float(first["similarity"])
 
 
-def test_thin_volumes_get_the_same_gradients_whether_or_not_bfloat16_is_asked_for(dataset, tmp_path):
-    gradients = []
-    for reduced in (True, False):
-        trainer = train(dataset, tmp_path / str(reduced), epochs=1, steps_per_epoch=1, bfloat16=reduced).train_trainer
-        assert min(trainer.batches.shape) == 16
-        gradients.append([state["velocity"] for state in trainer.optimizer.state.values() if "velocity" in state][:12])
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=0.05)
+def test_volumes_too_thin_for_bfloat16_are_trained_in_float32(dataset, tmp_path):
+    trainers = [
+        train(dataset, tmp_path / str(on), epochs=1, steps_per_epoch=1, bfloat16=on).trainer for on in (True, False)
+    ]
+    assert min(trainers[0].batches.shape) == 16
+    assert trainers[0].state.output["similarity"] == trainers[1].state.output["similarity"]
 
 
 def test_scans_with_and_without_labels_train_together(dataset, tmp_path):
