@@ -13,6 +13,7 @@ from pathlib import Path
 
 from torch import distributed
 
+from ..distributed import default_device, leave_processes, own_share, rank, wait_for_all
 from ..errors import InputError
 from ..geometry import Image
 from ..io import (
@@ -32,7 +33,6 @@ from ..io.images import IMAGE_ENDINGS
 from ..io.results import holds_result
 from ..io.scan_lists import ListedScan, list_collection, list_scans
 from ..registration import Model, Registrar
-from ..workflows.processes import default_device, leave_processes, own_share, rank, wait_for_all
 from .batch_report import measures_of, write_overview
 from .outcome import Outcome, progress, worst_status
 from .pictures import Thumbnails

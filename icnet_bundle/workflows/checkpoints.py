@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from ignite.engine import Events
 
+from ..distributed import rank
 from ..errors import InputError
 from ..io import atomic_file, write_table
 from ..io.files import reading
 from ..registration.model import WEIGHTS_FILE
 from .evaluator import PairEvaluator
-from .processes import rank
 from .run_folder import CHECKPOINT, FORMAT_VERSION, METRICS, RunFolder
 from .trainer import PairTrainer
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
+from ..distributed import rank, wait_for_all
 from ..geometry import Image, gaussian_blur, integrate, resample, warp
 from ..io import TEMPLATE_NAMES, read_image, write_image
 from ..registration import normalise
 from .augmentation import smooth_noise
 from .config import path_setting
-from .processes import rank, wait_for_all
 
 COPIES, SPACING_MM = 4, 2.0
 TISSUE_THRESHOLDS = (0.2, 0.65, 1.0)

@@ -10,6 +10,7 @@ from statistics import fmean, median, pstdev
 import torch
 from ignite.engine import Events
 
+from ..distributed import rank
 from ..errors import InputError
 from ..io import Case, write_table
 from ..io.datasets import digest
@@ -19,7 +20,6 @@ from ..registration.model import WEIGHTS_FILE
 from .cohort import TEMPLATE_ID, TEST, TRAINING, VALIDATION, Cohort
 from .config import label_ids, path_setting
 from .evaluator import PairEvaluator, Scores, columns_of, means
-from .processes import rank
 from .run_folder import EVALUATION, RECORD, read_record
 
 SHOWN = ("dice", "assd", "hd95", "landmark_mm", "similarity", "folded_voxels", "sdlogj")

@@ -13,12 +13,12 @@ from ignite.engine import Events
 from monai.engines import Evaluator
 from torch import Tensor
 
+from ..distributed import gathered, own_share
 from ..geometry import Image
 from ..io import Case, read_image, read_labels
 from ..registration import Registrar, Result
 from ..registration.intensity import zero_background
 from .config import label_ids
-from .processes import gathered, own_share
 
 
 @dataclass

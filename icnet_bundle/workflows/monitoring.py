@@ -6,12 +6,12 @@ from ignite.handlers import ProgressBar
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
+from ..distributed import rank
 from ..geometry import resample
 from ..geometry.grid import lattice
 from ..registration import normalise
 from ..registration.intensity import zero_background
 from .evaluator import PairEvaluator, RegisteredPair
-from .processes import rank
 from .run_folder import TENSORBOARD, RunFolder
 
 GRID_VOXELS = 7

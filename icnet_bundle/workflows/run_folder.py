@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from ..distributed import process_count, rank, wait_for_all
 from ..errors import InputError
 from ..io import atomic_file, bundle_file, read_json, write_json
 from ..io.files import check_writable, writing
@@ -11,7 +12,6 @@ from ..registration import Model, ModelSettings
 from ..registration.model import SETTINGS_FILE, SHIPPED, WEIGHTS_FILE
 from .cohort import Cohort
 from .config import MONAI_IDS, flattened, path_setting, running_config, switch
-from .processes import process_count, rank, wait_for_all
 
 FORMAT_VERSION = 1
 RECORD, CHECKPOINT, METRICS = "run.json", "checkpoint.pt", "metrics.csv"

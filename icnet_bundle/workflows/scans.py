@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..distributed import own_share, rank, wait_for_all
 from ..errors import InputError
 from ..geometry import Grid, Image, apply_matrix, resample
 from ..geometry.grid import bounding_box
@@ -21,7 +22,6 @@ from ..registration.intensity import tissue_level, zero_background
 from ..registration.scan import Scan
 from .cohort import Cohort
 from .config import label_ids, path_setting, switch
-from .processes import own_share, rank, wait_for_all
 
 FORMAT_VERSION = 1
 OUTSIDE, UNLABELLED, FIRST_LABEL = 0, 1, 2

@@ -13,11 +13,11 @@ from ignite.engine import Events
 from monai.engines import Trainer
 from torch import Tensor, nn
 
+from ..distributed import average_in_place, gathered, process_count, rank
 from ..errors import InputError
 from .batches import BatchMaker
 from .config import whole_number
 from .objective import Objective
-from .processes import average_in_place, gathered, process_count, rank
 
 
 @dataclass(frozen=True)
