@@ -1,5 +1,7 @@
 """The paper's preparation, on Colin27 itself in another pose and with a made-up skull."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -65,7 +67,7 @@ def test_labels_landmarks_and_the_split_come_along(folders):
 
 def test_finished_scans_are_kept_and_other_files_are_safe(folders, tmp_path):
     inputs, output = folders
-    assert prepare(inputs, output).summary.startswith("Prepared 0 of 1")
+    assert prepare(inputs, output).summary == "Prepared 1 of 1 scans (1 earlier)"
     write_image(tmp_path / "images/other.nii.gz", read_image(inputs / "images/sub-1_T1w.nii.gz"))
     with pytest.raises(InputError, match="prepared from other inputs"):
         prepare(tmp_path, output)
@@ -73,3 +75,18 @@ def test_finished_scans_are_kept_and_other_files_are_safe(folders, tmp_path):
         prepare(inputs, inputs, overwrite=True)
     with pytest.raises(InputError, match="holds images, which this release did not prepare"):
         prepare(inputs, tmp_path, overwrite=True)
+
+
+def test_a_bad_scan_is_named_and_costs_the_others_nothing(folders, tmp_path):
+    inputs, output = (shutil.copytree(folder, tmp_path / folder.name) for folder in folders)
+    blank = inputs / "images/sub-0_T1w.nii.gz"
+    write_image(blank, Image(torch.zeros(4, 4, 4), paper_grid().cropped([0] * 3, [4] * 3)))
+    outcome = prepare(inputs, output)
+    assert outcome.status == "failed" and outcome.reasons == [f"{blank}: is constant (every voxel is 0)"]
+    blank.unlink()
+    assert prepare(inputs, output).summary == "Prepared 1 of 1 scans (1 earlier)"
+    for path in inputs.glob("*/sub-1*"):
+        path.unlink()
+    write_image(blank, Image(torch.zeros(4, 4, 4), paper_grid().cropped([0] * 3, [4] * 3)))
+    prepare(inputs, output, overwrite=True)
+    assert not list(output.glob("*/sub-1*"))

@@ -4,8 +4,11 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import nibabel
+import numpy as np
 import pytest
 import torch
 from monai.bundle import ConfigWorkflow
@@ -27,11 +30,12 @@ from training_data import (
 from icnet_bundle import cli
 from icnet_bundle.errors import InputError
 from icnet_bundle.geometry import Image
-from icnet_bundle.io import bundle_file, read_image, read_labels, read_mapping, write_image
+from icnet_bundle.io import Case, bundle_file, read_image, read_labels, read_mapping, write_image
 from icnet_bundle.losses import SmoothnessLoss
 from icnet_bundle.metrics import label_overlap
-from icnet_bundle.registration import Model
-from icnet_bundle.workflows.scoring import DiceHandler
+from icnet_bundle.registration import Model, ModelSettings, Registrar
+from icnet_bundle.workflows.evaluator import PairEvaluator
+from icnet_bundle.workflows.scoring import DiceHandler, JacobianHandler, LabelHandler, RoundTripHandler
 
 EXACTLY = {"rtol": 0, "atol": 0}
 PARTS = ["train", "train", "train", "val", "val", "test"]
@@ -128,6 +132,20 @@ def test_volumes_too_thin_for_bfloat16_are_trained_in_float32(dataset, tmp_path)
     ]
     assert min(trainers[0].batches.shape) == 16
     assert trainers[0].state.output["similarity"] == trainers[1].state.output["similarity"]
+
+
+def test_a_sheared_scan_scores_perfectly_against_itself(dataset, tmp_path):
+    shear = np.array([[1, 0, 0, 0], [0, 1, 0.3, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
+    paths = [tmp_path / f"{kind}.nii.gz" for kind in ("images", "labels")]
+    for path in paths:
+        stored = nibabel.load(dataset / path.name.removesuffix(".nii.gz") / "p0.nii.gz")
+        nibabel.Nifti1Image(np.asarray(stored.dataobj), shear @ stored.affine).to_filename(path)
+    model = replace(Model.load(), settings=ModelSettings(spacing=1, alignment="none", refine=False))
+    handlers = [LabelHandler(), JacobianHandler(), RoundTripHandler()]
+    case = Case("a", "a", *paths)
+    evaluator = PairEvaluator("cpu", [(case, case)], {"still": lambda: Registrar(model=model)}, val_handlers=handlers)
+    evaluator.run()
+    assert evaluator.state.metrics["dice"] > 0.99 and evaluator.state.metrics["assd"] < 0.05
 
 
 def test_scans_with_and_without_labels_train_together(dataset, tmp_path):

@@ -32,8 +32,8 @@ from .outcome import Outcome, progress
 
 FORMAT_VERSION = 1
 RECORD = "prepared.json"
-FOLDERS = ("images", "labels", "landmarks", "masks", "affines")
-COPIED = ("participants.csv", "participants.tsv")
+FOLDERS = {"images": ".nii.gz", "labels": ".nii.gz", "landmarks": ".csv", "masks": ".nii.gz", "affines": ".mat"}
+COPIED = ("participants.csv", "participants.tsv", "label_names.csv", "dseg.tsv")
 TEMPLATE_MASK = PACKAGE / "templates" / "colin27_mask.nii.gz"
 # The paper's 144 x 192 x 160 voxels, around the brain on Colin27's own 1 mm grid.
 BOX_START, BOX_STOP = (18, 13, 0), (162, 205, 160)
@@ -77,7 +77,8 @@ def prepare_scan(image: Image, registrar: Registrar) -> Prepared:
 def prepare(inputs: PathLike, output: PathLike, overwrite: bool = False) -> Outcome:
     """Prepares every scan of a data set folder, with its labels and landmarks. A run that was stopped resumes.
 
-    Beside `images/`, `labels/` and `landmarks/`, the output holds `masks/` and `affines/`.
+    Beside `images/`, `labels/` and `landmarks/`, the output holds `masks/` and `affines/`. A scan that is refused
+    is named in the outcome, and the others go on.
     """
     inputs, output = as_path(inputs), as_path(output)
     cases = {stem_of(case.image): case for case in list_dataset(inputs)}
@@ -86,60 +87,74 @@ def prepare(inputs: PathLike, output: PathLike, overwrite: bool = False) -> Outc
         if case.landmarks is not None:
             read_points(case.landmarks)
     sources = {name: [digest(path) for path in (c.image, c.labels, c.landmarks)] for name, c in cases.items()}
-    record = _claim(output, inputs, list(cases.values()), sources, overwrite)
+    finished = _claim(output, inputs, list(cases.values()), sources, overwrite)
     for name in COPIED:
         if (inputs / name).is_file():
             with atomic_file(output / name) as partial:
                 shutil.copyfile(inputs / name, partial)
-    registrar = Registrar(preset="fast")
-    left = [name for name in cases if name not in record["doubts"] or not _image_path(output, name).exists()]
-    for name in progress(left, "scan"):
-        record["doubts"][name] = _prepare_case(cases[name], name, output, registrar)
-        write_json(output / RECORD, record)
-    reasons = [f"{cases[name].image}: {doubt}" for name, doubts in record["doubts"].items() for doubt in doubts]
-    summary = f"Prepared {len(left)} of {len(cases)} scans; the other {len(cases) - len(left)} were there already"
-    summary = f"Prepared {len(cases)} scans" if len(left) == len(cases) else summary
-    return Outcome(summary, [output], "suspect" if reasons else "ok", reasons)
+    registrar, failures, before = Registrar(preset="fast"), [], len(finished)
+    for name in progress([name for name in cases if name not in finished], "scan"):
+        _record(output, finished, started=name)
+        try:
+            finished[name] = {"source": sources[name], "doubts": _prepare_case(cases[name], name, output, registrar)}
+        except InputError as error:
+            failures.append(str(error))
+            _remove(output, name)
+    _record(output, finished)
+    doubts = [f"{cases[name].image}: {doubt}" for name, scan in finished.items() for doubt in scan["doubts"]]
+    summary = f"Prepared {len(finished)} of {len(cases)} scans" + f" ({before} earlier)" * bool(before)
+    return Outcome(summary, [output], "failed" if failures else "suspect" if doubts else "ok", failures + doubts)
 
 
-def _image_path(output: Path, name: str) -> Path:
-    return output / "images" / f"{name}.nii.gz"
+def _paths(output: Path, name: str) -> dict[str, Path]:
+    return {folder: output / folder / f"{name}{ending}" for folder, ending in FOLDERS.items()}
+
+
+def _remove(output: Path, name: str) -> None:
+    with writing(output):
+        for path in _paths(output, Path(name).name).values():
+            path.unlink(missing_ok=True)
+
+
+def _record(output: Path, finished: dict[str, Any], started: str | None = None) -> None:
+    write_json(output / RECORD, {"format_version": FORMAT_VERSION, "finished": finished, "started": started})
 
 
 def _claim(output: Path, inputs: Path, cases: list[Case], sources: dict[str, Any], overwrite: bool) -> dict[str, Any]:
-    """The output folder's record, once the folder holds nothing but what was prepared from these sources."""
+    """The scans that are finished already, once the folder holds nothing that was prepared from other sources."""
     check_writable(output, output)
     paths = [inputs / "images", *(path for case in cases for path in (case.image, case.labels, case.landmarks) if path)]
     if any(path.resolve().is_relative_to((output / name).resolve()) for path in paths for name in FOLDERS):
         raise InputError(f"{output}: holds the inputs, which would be overwritten; choose another output")
-    record = {"format_version": FORMAT_VERSION, "sources": sources, "doubts": {}}
     stored = read_json(output / RECORD) if (output / RECORD).exists() else None
+    finished = {}
     if isinstance(stored, dict) and stored.get("format_version") == FORMAT_VERSION:
-        if stored["sources"].items() <= sources.items():
-            record["doubts"] = stored["doubts"]
-        elif not overwrite:
-            raise InputError(f"{output}: was prepared from other inputs; pass --overwrite to replace it")
-        else:
-            with writing(output):
-                for name in FOLDERS:
-                    shutil.rmtree(output / name, ignore_errors=True)
-                for name in COPIED:
-                    (output / name).unlink(missing_ok=True)
+        stale = [name for name, scan in stored["finished"].items() if scan["source"] != sources.get(name)]
+        if stale and not overwrite:
+            raise InputError(
+                f"{output}: was prepared from other inputs ({stale[0]}); pass --overwrite to replace those"
+            )
+        for name in filter(None, [*stale, stored["started"]]):
+            _remove(output, name)
+        finished = {name: scan for name, scan in stored["finished"].items() if _paths(output, name)["images"].exists()}
+        with writing(output):
+            for name in COPIED if stale else ():
+                (output / name).unlink(missing_ok=True)
     elif taken := [name for name in (*FOLDERS, *COPIED, RECORD) if (output / name).exists()]:
         # Even --overwrite removes only what this command made: these could be someone's only scans.
         raise InputError(f"{output}: holds {taken[0]}, which this release did not prepare; choose another output")
-    write_json(output / RECORD, record)
-    return record
+    _record(output, finished)
+    return finished
 
 
 def _prepare_case(case: Case, name: str, output: Path, registrar: Registrar) -> list[str]:
-    prepared = prepare_scan(read_image(case.image), registrar)
-    write_image(_image_path(output, name), prepared.image)
-    write_image(output / "masks" / f"{name}.nii.gz", prepared.mask)
-    write_affine(output / "affines" / f"{name}.mat", prepared.affine)
+    prepared, paths = prepare_scan(read_image(case.image), registrar), _paths(output, name)
+    write_image(paths["images"], prepared.image)
+    write_image(paths["masks"], prepared.mask)
+    write_affine(paths["affines"], prepared.affine)
     if case.labels is not None:
-        write_image(output / "labels" / f"{name}.nii.gz", prepared.carry_labels(read_labels(case.labels)))
+        write_image(paths["labels"], prepared.carry_labels(read_labels(case.labels)))
     if case.landmarks is not None:
         points, back = read_points(case.landmarks), np.linalg.inv(prepared.affine)
-        write_points(output / "landmarks" / f"{name}.csv", points.at(points.positions @ back[:3, :3].T + back[:3, 3]))
+        write_points(paths["landmarks"], points.at(points.positions @ back[:3, :3].T + back[:3, 3]))
     return prepared.doubts

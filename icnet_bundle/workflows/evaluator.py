@@ -16,6 +16,7 @@ from torch import Tensor
 from ..distributed import gathered, own_share
 from ..geometry import Image
 from ..io import Case, read_image, read_labels
+from ..io.images import without_shear
 from ..registration import Registrar, Result
 from ..registration.intensity import zero_background
 from .config import label_ids
@@ -51,24 +52,28 @@ class RegisteredPair:
     ignored_labels: Collection[int]
 
     @cached_property
-    def labels(self) -> list[Tensor | None]:
-        """The fixed and the moving scan's, each on its own grid."""
-        return [None if case.labels is None else read_labels(case.labels).data for case in self.cases]
+    def labels(self) -> list[Image | None]:
+        """The fixed and the moving scan's, each on its scan's grid."""
+        sides = zip(self.cases, (self.fixed, self.moving), strict=True)
+        return [
+            None if case.labels is None else Image(read_labels(case.labels).data, scan.grid) for case, scan in sides
+        ]
 
     @cached_property
     def carried_labels(self) -> tuple[Tensor, Tensor] | None:
-        """The moving labels on the fixed grid and the fixed ones, if both scans have labels."""
+        """The moving and the fixed labels on the forward mapping's grid, if both scans have labels."""
         fixed, moving = self.labels
         if fixed is None or moving is None:
             return None
-        return self.result.forward.pull(Image(moving, self.moving.grid), nearest=True).data.cpu(), fixed
+        return self.result.forward.pull(moving, nearest=True).data.cpu(), without_shear(fixed).data
 
     def region(self, side: int) -> Tensor:
-        """The labelled voxels of the fixed (0) or the moving (1) scan, or else those with signal."""
+        """The labelled voxels, or else those with signal, on the forward (0) or the inverse (1) mapping's grid."""
         labels = self.labels[side]
-        if labels is not None and labels.any():
-            return labels != 0
-        return zero_background((self.fixed, self.moving)[side].data) > 0
+        if labels is not None and labels.data.any():
+            return without_shear(labels).data != 0
+        scan = (self.fixed, self.moving)[side]
+        return without_shear(Image(zero_background(scan.data) > 0, scan.grid)).data
 
 
 def columns_of(rows: Iterable[dict[str, float]]) -> dict[str, list[float]]:

@@ -61,8 +61,9 @@ class TensorBoardHandler:
 
 def warp_pictures(pair: RegisteredPair) -> list[Tensor]:
     """The middle slice across each voxel axis of the fixed scan, as five panels side by side, in [0, 1]."""
-    grid, forward = pair.fixed.grid, pair.result.forward.to("cpu")
-    images = pair.fixed.data, resample(pair.moving, grid.moved(pair.result.affine)), forward.pull(pair.moving).data
+    grid, forward = pair.result.forward.grid, pair.result.forward.to("cpu")
+    aligned = resample(pair.moving, grid.moved(pair.result.affine))
+    images = resample(pair.fixed, grid), aligned, forward.pull(pair.moving).data
     panels = [normalise(zero_background(image), "tissue") / 1.6 for image in images]
     reached = lattice(grid.affine, grid.shape, torch.device("cpu")) + forward.displacement
     lines = torch.cos(torch.pi * reached / (GRID_VOXELS * grid.spacing.min())) ** 16

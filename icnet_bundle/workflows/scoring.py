@@ -36,7 +36,9 @@ class LabelHandler(PairHandler):
         if pair.carried_labels:
             overlaps = label_overlap(*pair.carried_labels, pair.ignored_labels)
             pair.scores.add_by_label(overlaps)
-            pair.scores.add_by_label(surface_distances(*pair.carried_labels, pair.fixed.grid.spacing, overlaps))
+            pair.scores.add_by_label(
+                surface_distances(*pair.carried_labels, pair.result.forward.grid.spacing, overlaps)
+            )
             pair.scores.overall["labels_lost"] = sum(math.isnan(overlap.ppv) for overlap in overlaps.values())
 
 
