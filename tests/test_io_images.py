@@ -12,7 +12,8 @@ from scipy.spatial.transform import Rotation
 
 from icnet_bundle.errors import InputError
 from icnet_bundle.geometry import Grid, Image, resample
-from icnet_bundle.io import read_grid, read_image, read_labels, read_mask, write_image
+from icnet_bundle.io import check_output, read_grid, read_image, read_labels, read_mask, write_image
+from icnet_bundle.io.images import open_volume
 
 LPS = np.diag([-1.0, -1, 1, 1])
 VALUES = np.random.default_rng(0).integers(1, 120, (9, 7, 6)).astype(np.int16)
@@ -279,3 +280,16 @@ def test_nibabel_and_itk_place_our_files_alike(tmp_path, seed):
     assert Grid(grid.shape, ours.get_qform()).matches(grid.without_shear(), 0.05)
     np.testing.assert_allclose(np.array(corners) * [-1, -1, 1], grid.without_shear().corners, atol=1e-3)
     assert np.array_equal(itk.array_from_image(theirs).T, ours.get_fdata())
+
+
+def test_a_series_from_load_image_keeps_its_axes(tmp_path):
+    from monai.transforms import LoadImage
+
+    path = nifti(tmp_path / "a.nii", np.stack([VALUES, VALUES + 1], -1))
+    for channel_first in (False, True):
+        assert open_volume(LoadImage(ensure_channel_first=channel_first)(path)).shape == (9, 7, 6, 2)
+    with pytest.raises(InputError, match="orientation"):
+        read_image(LoadImage()(nifti(tmp_path / "b.nii", qform_code=0, sform_code=0)))
+    for loaded in (LoadImage()(path), nib.load(path)):
+        with pytest.raises(InputError, match="is an input"):
+            check_output(path, [loaded])

@@ -194,3 +194,26 @@ def test_no_point_lands_on_the_brink_of_the_moving_image():
     expected[1:10, 2:10, :7] = 1
     for rounding in (-1e-4, 1e-4):
         assert torch.equal(replace(mapping, displacement=mapping.displacement + rounding).pull(moving).data, expected)
+
+
+@pytest.mark.parametrize(("tilt", "thickness"), [(0, 66), (0, 110), (20, 56)])
+def test_a_slab_padded_with_zeros_is_still_a_slab(registrar, tilt, thickness):
+    height = torch.tensor([0, -np.sin(np.radians(tilt)), np.cos(np.radians(tilt))]).float() @ world(grid()).flatten(1)
+    slab = replace(brain(), data=brain().data * ((height.view(grid().shape) - 12).abs() < thickness / 2))
+    result = registrar(slab, brain())
+    assert result.status == "ok" and mean_gap(result.forward, np.eye(4), slab) < 0.4
+    assert result.moving.known is None
+
+
+def test_a_mask_that_keeps_nothing_is_refused(registrar):
+    with pytest.raises(InputError, match="inverted"):
+        registrar(brain(), brain("mni152"), fixed_mask=Image(brain().data == 0, grid()))
+
+
+def test_a_callers_mixed_precision_changes_nothing(registrar):
+    pair = brain("mni152"), brain()
+    with torch.autocast("cpu", torch.bfloat16):
+        result = registrar(*pair)
+        mixed = result.warped.data, result.inverse.displacement, result.report["status"]
+    plain = Registrar()(*pair)
+    assert torch.equal(mixed[0], plain.warped.data) and torch.equal(mixed[1], plain.inverse.displacement)

@@ -88,7 +88,7 @@ def test_evaluation_scores_the_held_out_people_as_the_command_line_does(dataset,
     assert mean["run", "dice"] > 0.7 and mean["run", "landmark_mm"] < 1 and mean["run", "folded_voxels"] == 0
 
     fixed, moving = (str(dataset / "images" / f"{name}.nii.gz") for name in held_out[0])
-    assert cli.run(["register", fixed, moving, "--output", str(tmp_path), "--model", str(run)]) != 2
+    assert cli.run(["register", fixed, moving, "--output", str(tmp_path), "--model", str(run)]) == 0
     carried = read_mapping(tmp_path / "warp.nii.gz").pull(read_labels(dataset / "labels/p5.nii.gz"), nearest=True)
     overlaps = label_overlap(carried.data, read_labels(dataset / "labels/p4.nii.gz").data)
     assert sum(each.dice for each in overlaps.values()) / 3 == pytest.approx(float(pairs[0]["dice"]), abs=1e-6)

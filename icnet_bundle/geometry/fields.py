@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .grid import slabs
 from .sampling import warp
 
 
@@ -70,3 +71,14 @@ def determinant(slopes: list[Tensor]) -> Tensor:
 def jacobian_determinant(field: Tensor) -> Tensor:
     """The local change of volume, (B, 1, X, Y, Z), by central differences. At or below zero the field folds."""
     return determinant([central_slope(field, axis) for axis in (2, 3, 4)])
+
+
+def determinant_in_slabs(displacement: Tensor, to_voxels: Tensor | None = None) -> Tensor:
+    """`jacobian_determinant` of one large (3, X, Y, Z) field, or of one that a 3x3 matrix turns into voxels."""
+    result = torch.empty_like(displacement[0])
+    for rows in slabs(result.shape, result.device, times=4):
+        start = max(rows.start - 1, 0)
+        field = displacement[:, start : rows.stop + 1]
+        field = field if to_voxels is None else (to_voxels @ field.flatten(1)).view(field.shape)
+        result[rows] = jacobian_determinant(field[None])[0, 0, rows.start - start : rows.stop - start]
+    return result

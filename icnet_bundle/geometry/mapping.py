@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .fields import jacobian_determinant
-from .grid import Grid, Image, apply_matrix, lattice, slabs
+from .fields import determinant_in_slabs
+from .grid import Grid, Image, apply_matrix, lattice
+from .precision import full_precision
 from .resampling import pull
 from .sampling import Interpolator
 
@@ -30,6 +31,7 @@ class Mapping:
         return cls(lattice((matrix - np.eye(4)) @ grid.affine, grid.shape, torch.device(device)), grid)
 
     @classmethod
+    @full_precision()
     def from_field(cls, field: Tensor, grid: Grid, matrix: np.ndarray) -> "Mapping":
         """A (3, X, Y, Z) field in voxels of `grid`, followed by a world-to-world matrix."""
         mapping = cls.from_matrix(matrix, grid, field.device)
@@ -40,6 +42,7 @@ class Mapping:
     def to(self, device: torch.device | str) -> "Mapping":
         return Mapping(self.displacement.to(device), self.grid)
 
+    @full_precision()
     def pull(self, image: Image, *, nearest: bool = False) -> Image:
         """`image(p + displacement(p))` on this grid, and zero outside the image, as ITK resamples.
 
@@ -65,13 +68,7 @@ class Mapping:
             mapped += voxels.new_tensor(((beyond - np.eye(4)) @ self.grid.affine)[:3, :3]) @ excess
         return mapped.T.cpu().numpy()
 
+    @full_precision()
     def jacobian_determinant(self) -> Tensor:
         """The volume after the mapping over the volume before it, (X, Y, Z), by central differences."""
-        per_mm = self.displacement.new_tensor(self.grid.to_voxel[:3, :3])
-        result = torch.empty_like(self.displacement[0])
-        for rows in slabs(self.grid.shape, result.device, times=4):
-            start = max(rows.start - 1, 0)
-            with_neighbours = self.displacement[:, start : rows.stop + 1]
-            field = (per_mm @ with_neighbours.flatten(1)).view(with_neighbours.shape)
-            result[rows] = jacobian_determinant(field[None])[0, 0, rows.start - start : rows.stop - start]
-        return result
+        return determinant_in_slabs(self.displacement, self.displacement.new_tensor(self.grid.to_voxel[:3, :3]))

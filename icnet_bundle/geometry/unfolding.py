@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from .fields import determinant, jacobian_determinant
-from .grid import slabs
+from .fields import determinant, determinant_in_slabs
 
 ROUNDS_PER_WIDENING = 12
 MAX_ROUNDS = 600
@@ -16,7 +15,7 @@ def unfold(field: Tensor, least_determinant: float = 0.05) -> Tensor:
     The work is sparse: it visits only the neighbourhoods of tight voxels, and widens those that resist.
     """
     voxels = _Voxels(field)
-    tight = _find_tight(field, least_determinant)
+    tight = (determinant_in_slabs(field) < least_determinant).flatten().nonzero()[:, 0]
     for done in range(MAX_ROUNDS):
         if len(tight) == 0:
             break
@@ -27,15 +26,6 @@ def unfold(field: Tensor, least_determinant: float = 0.05) -> Tensor:
         changed = voxels.grown(patch)
         tight = changed[voxels.determinant(changed) < least_determinant]
     return field
-
-
-def _find_tight(field: Tensor, least_determinant: float) -> Tensor:
-    tight = torch.empty(field.shape[1:], dtype=torch.bool, device=field.device)
-    for rows in slabs(tight.shape, field.device, times=4):
-        start = max(rows.start - 1, 0)
-        determinants = jacobian_determinant(field[None, :, start : rows.stop + 1])[0, 0]
-        tight[rows] = determinants[rows.start - start : rows.stop - start] < least_determinant
-    return tight.flatten().nonzero()[:, 0]
 
 
 class _Voxels:

@@ -81,10 +81,17 @@ def check_writable(folder: Path, name: PathLike) -> None:
         tempfile.TemporaryFile(dir=existing).close()
 
 
+def _origin(source: Any) -> object:
+    """The file behind a nibabel image or a MetaTensor."""
+    if hasattr(source, "get_filename"):
+        return source.get_filename()
+    return source.meta.get("filename_or_obj") if hasattr(source, "meta") else source
+
+
 def check_not_input(path: Path, inputs: Iterable[object]) -> None:
-    """Refuses an output that is one of `inputs` under any name. Inputs that are not paths are passed over."""
+    """Refuses an output that is one of `inputs` under any name, or the file that one was loaded from."""
     if os.path.exists(path):
-        for source in inputs:
+        for source in map(_origin, inputs):
             if isinstance(source, str | os.PathLike) and as_path(source).exists() and path.samefile(as_path(source)):
                 raise InputError(f"{path}: is an input and would be overwritten; choose another output")
 

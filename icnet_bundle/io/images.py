@@ -19,7 +19,7 @@ from .dicom import open_dicom_folder
 from .files import PathLike, as_path, reading
 from .itk_formats import ITK_ENDINGS, open_itk_file
 from .nifti import MGH_ENDINGS, NIFTI_ENDINGS, open_nibabel_file, open_nibabel_image, write_mgh, write_nifti
-from .volume import RAS_TO_LPS, Volume
+from .volume import RAS_TO_LPS, Volume, no_orientation
 
 ImageSource = PathLike | SpatialImage | Tensor | Image
 IMAGE_ENDINGS = NIFTI_ENDINGS + MGH_ENDINGS + ITK_ENDINGS
@@ -63,7 +63,12 @@ def _open_meta_tensor(tensor: Any) -> Volume:
     space = tensor.meta.get("space", "RAS")
     if "LPS" in str(space[0] if isinstance(space, list) else space):
         affine = RAS_TO_LPS @ affine
-    return _open_tensor(tensor.as_tensor(), affine, name)
+    if all(np.all(np.asarray(tensor.meta.get(code, 1)) == 0) for code in ("qform_code", "sform_code")):
+        raise no_orientation(name, "qform_code and sform_code are 0")
+    data, loaded = tensor.as_tensor(), np.ravel(tensor.meta.get("spatial_shape", ())).tolist()
+    if data.dim() == 4 and list(data.shape[:3]) == loaded != list(data.shape[1:]):
+        data = data.movedim(-1, 0)  # `LoadImage` leaves a series' frames last
+    return _open_tensor(data, affine, name)
 
 
 def _open_tensor(data: Tensor, affine: np.ndarray, name: str, notes: tuple[str, ...] = ()) -> Volume:

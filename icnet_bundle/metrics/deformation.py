@@ -10,6 +10,8 @@ LEAST_LOGGED_DETERMINANT = 1e-9
 
 def regularity(determinants: Tensor) -> dict[str, float]:
     """From Jacobian determinants of any shape: how many voxels fold, their share, and the deviation of log det J."""
+    if determinants.numel() == 0:
+        determinants = determinants.new_ones(1)
     folded = int((determinants <= 0).sum())
     spread = determinants.clamp(min=LEAST_LOGGED_DETERMINANT).log().std(correction=0)
     return {"folded_voxels": folded, "folded_share": folded / determinants.numel(), "sdlogj": float(spread)}

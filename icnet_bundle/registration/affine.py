@@ -6,11 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError
-from ..geometry import Grid, Image, box_mean, gaussian_blur, resample
+from ..geometry import Grid, box_mean, gaussian_blur, resample
 from ..geometry.grid import lattice, nearest_rotation
 from ..geometry.sampling import Interpolator
-from .model import ALIGNMENTS
 from .scan import Scan
 from .similarity import LocalCorrelation
 
@@ -26,17 +24,11 @@ VARIANCE_FLOOR = 5e-3
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 
-def align(fixed: Image, moving: Image, method: str = "brain", rigid: bool = False) -> np.ndarray:
-    """The matrix from fixed RAS to moving RAS. `method` is as for `ModelSettings.alignment`."""
-    if method not in ALIGNMENTS:
-        raise InputError(f"alignment must be one of {', '.join(ALIGNMENTS)}, not {method!r}")
-    scans = [Scan.prepare(image, seek_brain=method == "brain") for image in (fixed, moving)]
-    return align_scans(scans[0], scans[1], method, rigid)
-
-
-@torch.no_grad()
 def align_scans(fixed: Scan, moving: Scan, method: str, rigid: bool = False, finest: bool = False) -> np.ndarray:
-    """As `align`. `finest` adds a last level, which is only worth its time if no deformation follows."""
+    """The matrix from fixed RAS to moving RAS. `method` is as for `ModelSettings.alignment`.
+
+    `finest` adds a last level, which is only worth its time if no deformation follows.
+    """
     if method == "none":
         return np.eye(4)
     centres = _shift(moving.image.grid.centre - fixed.image.grid.centre)

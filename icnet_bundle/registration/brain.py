@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from ..geometry import Grid, Image, dilate, resample
 from ..geometry.grid import lattice, nearest_rotation
+from ..geometry.precision import full_precision
 from ..geometry.resampling import block_average
 from ..io import bundle_file
 from ..networks.locator import SPACING_MM, BrainLocator
@@ -57,7 +58,7 @@ def find_brain(image: Image) -> Brain:
     return locate(Image(zero_background(image.data), image.grid))
 
 
-@torch.no_grad()
+@full_precision()
 def locate(image: Image) -> Brain:
     """Locates the brain in an image whose background is zero."""
     image = block_average(image, image.grid.with_spacing(SPACING_MM))

@@ -10,6 +10,7 @@ from ..geometry import Grid, Image, Mapping, box_mean, resample
 from ..geometry.grid import apply_matrix, lattice
 from ..geometry.resampling import block_average
 from ..geometry.sampling import Interpolator, is_inside
+from ..metrics import round_trip_error
 from .brain import CLEAR_MISFIT_MM
 from .scan import FAINTEST_TISSUE, Scan
 from .similarity import local_correlation
@@ -69,12 +70,12 @@ def tissue_mask(scan: Scan, grid: Grid) -> Tensor:
 
 
 def round_trip_mm(moving: Scan, forward: Mapping, inverse: Mapping, matrix: np.ndarray) -> float:
-    """The mean distance from moving tissue voxels to their images through the inverse and then the forward mapping."""
+    """`round_trip_error` over an even sample of the moving tissue."""
     step = max(1, round((np.prod(inverse.grid.shape) / ROUND_TRIP_POINTS / 3) ** (1 / 3)))
     sparse = Grid(-(-np.array(inverse.grid.shape) // step), inverse.grid.affine @ np.diag([step] * 3 + [1]))
-    points = apply_matrix(sparse.affine, tissue_mask(moving, sparse).nonzero().T.double()).T.cpu().numpy()
-    returned = forward.map_points(inverse.map_points(points), beyond=matrix)
-    return float(np.linalg.norm(returned - points, axis=1).mean()) if len(points) else 0.0
+    mask = tissue_mask(moving, sparse)
+    sample = Mapping(inverse.displacement[:, ::step, ::step, ::step], sparse)
+    return round_trip_error(forward, sample, mask, matrix) if mask.any() else 0.0
 
 
 def doubts(fixed: Scan, moving: Scan, matrix: np.ndarray, affine: Agreement, final: Agreement) -> list[str]:
@@ -97,6 +98,8 @@ def doubts(fixed: Scan, moving: Scan, matrix: np.ndarray, affine: Agreement, fin
         reasons.append(f"the affine stretches by {stretches.min():.2f} to {stretches.max():.2f}")
     if final.overlap < LEAST_OVERLAP:
         reasons.append(f"the moving image covers only {final.overlap:.0%} of the fixed one")
-    if affine.similarity < LEAST_SIMILARITY:
-        reasons.append(f"the affine found no match: similarity is {affine.similarity:.2f}, below {LEAST_SIMILARITY}")
+    # A model for other anatomy may have no affine stage to judge.
+    stage, seen = ("affine", affine) if fixed.brain else ("registration", final)
+    if seen.similarity < LEAST_SIMILARITY:
+        reasons.append(f"the {stage} found no match: similarity is {seen.similarity:.2f}, below {LEAST_SIMILARITY}")
     return reasons

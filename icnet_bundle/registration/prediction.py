@@ -46,6 +46,18 @@ class Predictor:
         step = resample(Image(forward * ratio, coarse), pair.grid, extend=True)
         return step if field is None else pair.composed(step, field)
 
+    def tiling(self) -> dict[str, Any]:
+        """The settings in which a caller's inferer differs from the model's own."""
+        if (inferer := self.inferer) is None:
+            return {}
+        own = {"inferer": "EDWInferer", "window": self.settings.window, "stride": self.settings.stride}
+        given = {"inferer": type(inferer).__name__}
+        given |= {
+            key: np.asarray(getattr(inferer, name, None)).tolist()
+            for key, name in (("window", "roi_size"), ("stride", "stride"))
+        }
+        return {key: value for key, value in given.items() if value != own[key]}
+
     def _infer(self, inputs: Tensor, zoom: float) -> Tensor:
         inferer: Any = self.inferer
         if inferer is not None and not hasattr(inferer, "roi_size"):

@@ -2,21 +2,20 @@
 
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import PIL.Image
 import torch
 from PIL import ImageDraw
+from torch import Tensor
 
-from ..geometry import Grid, Image, resample
+from ..geometry import Grid, Image, Mapping, resample
 from ..geometry.grid import lattice
+from ..geometry.precision import full_precision
 from ..geometry.sampling import is_inside
 from .pictures import PLANES, font, grey, grey_range, mosaic, outline, painted, plane_grid, slice_of
 from .scan import FAINTEST_TISSUE, Scan
-
-if TYPE_CHECKING:
-    from .result import Result
 
 TILE, LINE = 280, 24
 CYAN, ORANGE, YELLOW, RED, BLUE = (0, 220, 255), (255, 140, 0), (255, 230, 80), (215, 40, 40), (40, 90, 215)
@@ -32,33 +31,41 @@ TITLES = (
 )
 
 
-def draw_qc(result: "Result", path: Path) -> None:
-    """Writes three planes of both scans, before and after, the deformed grid and the Jacobian, under the verdict."""
-    fixed, moving = result.fixed, result.moving
+@full_precision()
+def draw_qc(
+    fixed: Scan,
+    moving: Scan,
+    forward: Mapping,
+    warped: Image,
+    determinants: Tensor,
+    affine: np.ndarray,
+    report: dict[str, Any],
+) -> PIL.Image.Image:
+    """Three planes of both scans, before and after, the deformed grid and the Jacobian, under the verdict."""
     (centre, axes, side), (moving_centre, moving_axes, moving_side) = _framing(fixed), _framing(moving)
     fixed_greys, moving_greys = grey_range(fixed.image), grey_range(moving.image)
     to_centre = np.eye(4)
     to_centre[:3, 3] = moving_centre - centre
-    displacement = Image(result.forward.displacement, result.forward.grid)
-    jacobian = Image(result.jacobian, result.forward.grid)
+    displacement = Image(forward.displacement, forward.grid)
+    jacobian = Image(determinants, forward.grid)
     rows = []
     for name in PLANES:
         plane = plane_grid(name, centre, axes, side, TILE)
         own_plane = plane_grid(name, moving_centre, moving_axes, max(side, moving_side), TILE)
         tissue = slice_of(fixed.tissue, plane)
         edges = outline(tissue > FAINTEST_TISSUE) | outline(tissue > _white_matter_level(tissue))
-        after = grey(slice_of(result.warped, plane), *moving_greys)
+        after = grey(slice_of(warped, plane), *moving_greys)
         rows.append(
             [
                 _with_part_used(fixed, plane, fixed_greys),
                 _with_part_used(moving, own_plane, moving_greys),
                 painted(grey(slice_of(moving.image, plane.moved(to_centre)), *moving_greys), edges, ORANGE, 0.8),
                 painted(after, edges, ORANGE, 0.8),
-                painted(after // 2, _grid_lines(displacement, plane, result.affine), YELLOW, 0.8),
-                _jacobian_colours(slice_of(jacobian, plane) / np.linalg.det(result.affine), tissue > FAINTEST_TISSUE),
+                painted(after // 2, _grid_lines(displacement, plane, affine), YELLOW, 0.8),
+                _jacobian_colours(slice_of(jacobian, plane) / np.linalg.det(affine), tissue > FAINTEST_TISSUE),
             ]
         )
-    _captioned(mosaic(rows), result).save(path, "PNG", compress_level=1)
+    return _captioned(mosaic(rows), report)
 
 
 def _framing(scan: Scan) -> tuple[np.ndarray, np.ndarray, float]:
@@ -96,12 +103,11 @@ def _jacobian_colours(determinant: np.ndarray, inside: np.ndarray) -> np.ndarray
     return (colours * inside[..., None]).astype(np.uint8)
 
 
-def _captioned(tiles: PIL.Image.Image, result: "Result") -> PIL.Image.Image:
-    report: dict[str, Any] = result.report
+def _captioned(tiles: PIL.Image.Image, report: dict[str, Any]) -> PIL.Image.Image:
     similarity, names = report["similarity"], report["inputs"]
     lines = [
-        f"{result.status.upper()}:  {Path(names['moving']).name}  onto  {Path(names['fixed']).name}",
-        *(line for reason in result.reasons for line in textwrap.wrap(reason, 170)),
+        f"{report['status'].upper()}:  {Path(names['moving']).name}  onto  {Path(names['fixed']).name}",
+        *(line for reason in report["reasons"] for line in textwrap.wrap(reason, 170)),
         f"Similarity {similarity['before']:.2f} as placed, {similarity['affine']:.2f} after the affine, "
         f"{similarity['after']:.2f} at the end.   Folded voxels: {report['folded_voxels']}.   "
         f"Round trip: {report['round_trip_mm']:.3f} mm.",
@@ -110,7 +116,7 @@ def _captioned(tiles: PIL.Image.Image, result: "Result") -> PIL.Image.Image:
     page = PIL.Image.new("RGB", (tiles.width, banner + LINE + 4 + tiles.height))
     page.paste(tiles, (0, banner + LINE + 4))
     pen = ImageDraw.Draw(page)
-    pen.rectangle((0, 0, page.width, banner), BANNERS[result.status])
+    pen.rectangle((0, 0, page.width, banner), BANNERS[report["status"]])
     for number, line in enumerate(lines):
         pen.text((10, 5 + number * LINE), line, font=font(17 if number else 20))
     for column, title in enumerate(TITLES):

@@ -1,5 +1,6 @@
 """The pipeline's steps, in order."""
 
+import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..geometry import Image, resample
+from ..geometry.precision import full_precision
 from ..io import ImageSource, check_result_folder, read_image, read_mask
 from ..process import keep_freed_memory
 from .affine import align_scans
@@ -25,6 +27,7 @@ from .result import Result, Stopwatch
 from .scan import Scan, working_grid
 
 TRANSFORMS = ("rigid", "affine", "deformable")
+LARGEST_WORKING_GRID = 400**3
 
 
 class Registrar:
@@ -98,10 +101,11 @@ class Registrar:
 
     def _identity(self, images: dict[str, Any]) -> dict[str, Any]:
         settings = {"preset": self.preset, "transform": self.transform, **asdict(self.model.settings)}
+        settings |= self._predict.tiling()
         fingerprints = {name: image and _fingerprint(image) for name, image in images.items()}
         return {**fingerprints, "settings": settings, "weights": self._weights}
 
-    @torch.no_grad()
+    @full_precision()
     def _register(self, sources: tuple[Any, ...], output: str | Path | None = None, overwrite: bool = False) -> Result:
         seconds = Stopwatch()
         with seconds("read"):
@@ -117,7 +121,16 @@ class Registrar:
             method = "affine" if linear and method != "brain" else method
             matrix = align_scans(fixed, moving, method, rigid=self.transform == "rigid", finest=linear)
         field = None if linear else self._deform(fixed, moving, matrix, seconds)
-        return Result(fixed, moving, matrix, field, identity, sources, seconds)
+        return Result(fixed, moving, matrix, field, identity, sources, seconds, self.model.name, self._notes(images))
+
+    def _notes(self, images: dict[str, Any]) -> list[str]:
+        notes = [note for image in images.values() if image for note in image.notes]
+        for image in (images["fixed"], images["moving"]):
+            if image.grid.without_shear() is not image.grid:
+                notes.append(f"{image.name}: is sheared; outputs lie on the nearest grid with perpendicular axes")
+        if self.preset != "default" and self.transform == "deformable" and not self.model.settings.refine:
+            notes.append(f"the model {self.model.name} takes no refinement, so the preset has no effect")
+        return notes
 
     def _scan(self, images: dict[str, Any], identity: dict[str, Any], side: str) -> tuple[list[str | None], Scan]:
         """A template or a target usually comes again in the next pair, and is then not prepared twice."""
@@ -138,6 +151,8 @@ class Registrar:
         has_finer_detail = fixed.image.grid.spacing.min() < 0.75 * settings.spacing
         with seconds("predict"):
             grid = working_grid(fixed, settings.spacing / 2 if has_finer_detail else settings.spacing)
+            if math.prod(grid.shape) > LARGEST_WORKING_GRID:
+                raise InputError(f"{fixed.image.name}: is too large for a model at {settings.spacing:g} mm; crop it")
             pair = WorkingPair(fixed, moving, matrix, grid)
             field = self._predict(pair, None, preset.zooms[0], preset.mirrored)
             for zoom in preset.zooms[1:]:
@@ -191,7 +206,12 @@ def _mask_on(mask: Image, image: Image) -> Image:
     kept = resample(mask, image.grid) > 0.5
     if not kept.any():
         raise InputError(f"{mask.name}: this mask lies wholly outside {image.name}")
-    return replace(mask, data=kept, grid=image.grid)
+    return Image(
+        kept,
+        image.grid,
+        mask.name,
+        (*mask.notes, f"{mask.name}: lies on another grid than {image.name}, and is placed by its own header"),
+    )
 
 
 def _checksum(*tensors: Tensor) -> str:

@@ -1,5 +1,6 @@
 """What a registration returns, and its folder."""
 
+import os
 import platform
 import shlex
 import time
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from .. import __version__
 from ..geometry import Image, Mapping
+from ..geometry.precision import full_precision
 from ..io import RESULT_FORMAT_VERSION, staged_result, write_affine, write_image, write_json, write_mapping
 from ..metrics import regularity
 from .checks import Agreement, Comparison, doubts, round_trip_mm, tissue_mask
@@ -42,7 +44,6 @@ class Result:
 
     Attributes:
         affine: the linear part, a matrix from fixed RAS to moving RAS.
-        field: the rest, which comes first: (3, X, Y, Z) in voxels of the fixed grid. None for a linear transform.
         identity: the inputs' fingerprints and the settings, by which a folder's result is recognised.
         sources: the inputs as they were given, so that saving never overwrites one.
     """
@@ -50,27 +51,31 @@ class Result:
     fixed: Scan
     moving: Scan
     affine: np.ndarray
-    field: Tensor | None
+    _field: Tensor | None  # in voxels of `forward.grid`, before the affine; None for a linear transform
     identity: dict[str, Any]
     sources: tuple[Any, ...]
     seconds: Stopwatch
+    model_name: str
+    notes: list[str]
 
     def __repr__(self) -> str:
         return f"<Result: {self.moving.image.name} onto {self.fixed.image.name}>"
 
     @cached_property
+    @full_precision()
     def forward(self) -> Mapping:
         """The whole mapping from fixed points to moving ones, on the fixed grid. It pulls moving images."""
-        return forward_mapping(self.field, self.fixed.image.grid.without_shear(), self.affine, self.moving.image)
+        return forward_mapping(self._field, self.fixed.image.grid.without_shear(), self.affine, self.moving.image)
 
     @cached_property
+    @full_precision()
     def inverse(self) -> Mapping:
         """The whole mapping from moving points to fixed ones, on the moving grid. It pulls fixed images."""
         grid = self.moving.image.grid.without_shear()
         with self.seconds("invert"):
-            if self.field is None:
+            if self._field is None:
                 return Mapping.from_matrix(np.linalg.inv(self.affine), grid, self.fixed.tissue.data.device)
-            return inverse_mapping(self.field, self.fixed.image.grid.without_shear(), self.affine, grid)
+            return inverse_mapping(self._field, self.fixed.image.grid.without_shear(), self.affine, grid)
 
     @cached_property
     def warped(self) -> Image:
@@ -102,6 +107,7 @@ class Result:
         return "suspect" if self.reasons else "ok"
 
     @cached_property
+    @full_precision()
     def report(self) -> dict[str, Any]:
         """The content of `report.json`."""
         forward, inverse, scans = self.forward, self.inverse, {"fixed": self.fixed, "moving": self.moving}
@@ -111,7 +117,8 @@ class Result:
                 "format_version": RESULT_FORMAT_VERSION,
                 "status": self.status,
                 "reasons": self.reasons,
-                "notes": [note for scan in scans.values() for note in scan.image.notes],
+                "notes": self.notes,
+                "model": self.model_name,
                 "inputs": {side: scan.image.name for side, scan in scans.items()},
                 "similarity": self.similarity,
                 "folded_voxels": measured["folded_voxels"],
@@ -125,9 +132,7 @@ class Result:
                     side: {"shape": list(grid.shape), "affine": grid.affine.tolist()}
                     for side, grid in (("fixed", forward.grid), ("moving", inverse.grid))
                 },
-                "ants_commands": _ants_commands(
-                    *(_path_or(name, source) for name, source in zip(("FIXED", "MOVING"), self.sources, strict=False))
-                ),
+                "ants_commands": _ants_commands(self.fixed.image, self.moving.image),
             }
 
     def save(self, folder: str | Path, overwrite: bool = False) -> Path:
@@ -139,20 +144,23 @@ class Result:
                 pool.submit(write_image, staged / "warped.nii.gz", self.warped),
             ]
             write_affine(staged / "affine.mat", self.affine)
-            draw_qc(self, staged / "qc.png")
+            draw_qc(self.fixed, self.moving, self.forward, self.warped, self.jacobian, self.affine, self.report).save(
+                staged / "qc.png", compress_level=1
+            )
             for write in writes:
                 write.result()
             write_json(staged / "report.json", self.report)
         return Path(folder)
 
     @cached_property
+    @full_precision()
     def _agreements(self) -> dict[str, Agreement]:
         compare = Comparison(self.fixed, self.moving)
         affine = compare(self.affine)
         return {
             "before": compare(np.eye(4)),
             "affine": affine,
-            "after": affine if self.field is None else compare(self.forward),
+            "after": affine if self._field is None else compare(self.forward),
         }
 
 
@@ -164,13 +172,15 @@ def _versions() -> dict[str, str]:
     }
 
 
-def _path_or(placeholder: str, source: Any) -> str:
-    is_file = isinstance(source, str | Path) and Path(source).is_file()
-    return shlex.quote(str(Path(source).resolve())) if is_file else placeholder
+def _path_or(placeholder: str, image: Image) -> str:
+    """The image's file, unless there is none or ITK might place it elsewhere than we did."""
+    plain = os.path.isfile(image.name) and not image.notes and image.grid.without_shear() is image.grid
+    return shlex.quote(os.path.abspath(image.name)) if plain else placeholder
 
 
-def _ants_commands(fixed: str, moving: str) -> dict[str, str]:
+def _ants_commands(fixed_image: Image, moving_image: Image) -> dict[str, str]:
     """To be run in the result folder. Each field is the whole mapping, so `affine.mat` must not be added."""
+    fixed, moving = _path_or("FIXED", fixed_image), _path_or("MOVING", moving_image)
     apply = "antsApplyTransforms -d 3"
     return {
         "moving_to_fixed": f"{apply} -i {moving} -r warped.nii.gz -t warp.nii.gz -o moving_on_fixed.nii.gz",

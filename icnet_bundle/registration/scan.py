@@ -13,15 +13,14 @@ from ..geometry import Grid, Image, dilate, resample
 from ..geometry.grid import bounding_box, nearest_rotation
 from ..geometry.resampling import block_average
 from .brain import Brain, locate
+from .coverage import known_part
 from .intensity import TISSUE_CEILING, thinned, tissue_level, zero_background
 
 MARGIN_MM = 4.0
 LEAST_BRAIN_PROBABILITY = 0.15
 FAINTEST_TISSUE = 0.02
-CUT_AREA_MM2 = 600.0
 STEEPEST_TILT_DEGREES = 20.0
 LONGEST_SIDE_MM = 1000.0
-LARGEST_WORKING_GRID = 400**3
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,18 +48,21 @@ class Scan:
     ) -> "Scan":
         """`mask` is true on what may count. Voxels much finer than `finest_mm` are averaged."""
         if image.grid.extent.max() > LONGEST_SIDE_MM:
-            raise _too_large(image, image.grid.extent)
+            sides = " x ".join(f"{side:.0f}" for side in image.grid.extent)
+            raise InputError(f"{image.name}: spans {sides} mm, too large for a head; check its voxel size and units")
         clean = block_average(Image(zero_background(image.data), image.grid), image.grid.with_spacing(finest_mm))
         brain = locate(clean) if seek_brain else None
         found = brain if brain and brain.found else None
         tissue = _stripped(clean, found) if found else clean
-        kept = resample(mask, tissue.grid) > 0.5 if mask else None
-        present = tissue.data > 0
-        data = tissue.data if kept is None else tissue.data * kept
-        data = (data / tissue_level(thinned(data))).clamp_(max=TISSUE_CEILING if found else torch.inf)
-        known = _known(Image(data, tissue.grid), kept, found)
-        share = 1.0 if kept is None else int((present & kept).sum()) / max(int(present.sum()), 1)
-        return cls(image, Image(data, tissue.grid), brain, known, share)
+        kept, share, data = None, 1.0, tissue.data
+        if mask:
+            kept, present = resample(mask, tissue.grid) > 0.5, data > 0
+            data, share = data * kept, int((present & kept).sum()) / max(int(present.sum()), 1)
+            if share == 0:
+                raise InputError(f"{mask.name}: this mask keeps no tissue of {image.name}; is it inverted?")
+        level, ceiling = tissue_level(thinned(data)), TISSUE_CEILING if found else torch.inf
+        known = known_part(Image(tissue.data / level, tissue.grid), kept, found)
+        return cls(image, Image((data / level).clamp_(max=ceiling), tissue.grid), brain, known, share)
 
     @property
     def has_brain(self) -> bool:
@@ -99,14 +101,7 @@ def working_grid(scan: Scan, spacing: float) -> Grid:
         corners = occupied @ coarse.grid.affine[:3, :3].T + coarse.grid.affine[:3, 3] if len(occupied) else corners
     reach, margin = (corners - origin) @ axes / spacing, (MARGIN_MM - 0.5) / spacing * scan.has_brain
     low, high = np.floor(reach.min(0) - margin + 1e-3), np.ceil(reach.max(0) + margin - 1e-3)
-    if np.prod(high - low + 1) > LARGEST_WORKING_GRID:
-        raise _too_large(scan.image, (high - low) * spacing)
     return Grid.around(origin + axes @ (low + high) / 2 * spacing, high - low + 1, axes * spacing)
-
-
-def _too_large(image: Image, extent_mm: np.ndarray) -> InputError:
-    sides = " x ".join(f"{side:.0f}" for side in extent_mm)
-    return InputError(f"{image.name}: spans {sides} mm, too large for a head; check its voxel size and units")
 
 
 def _stripped(image: Image, brain: Brain) -> Image:
@@ -123,31 +118,3 @@ def _stripped(image: Image, brain: Brain) -> Image:
     # By way of a coarse parallel grid, so that only that one needs interpolation in 3-D.
     inside = resample(Image(resample(outline, step := grid.with_spacing(3)), step), grid, extend=True)
     return Image(inside.sub_(LEAST_BRAIN_PROBABILITY).mul_(5).clamp_(0, 1).mul_(data), grid)
-
-
-def _known(tissue: Image, kept: Tensor | None, brain: Brain | None) -> Image | None:
-    cuts = [
-        (axis, end)
-        for axis in range(3)
-        for end in (0, -1)
-        if int((tissue.data.select(axis, end) > 0.2).sum()) * tissue.grid.voxel_volume / tissue.grid.spacing[axis]
-        > CUT_AREA_MM2
-    ]
-    if kept is None and not cuts:
-        return None
-    grid = tissue.grid.cropped([-1] * 3, [n + 1 for n in tissue.grid.shape])
-    known = tissue.data.new_ones(grid.shape)
-    if kept is not None:
-        known[1:-1, 1:-1, 1:-1] = ~_hidden_brain(kept, tissue.grid, brain) if brain else kept
-    for axis, end in cuts:
-        known.select(axis, end).zero_()
-    return Image(known, grid)
-
-
-def _hidden_brain(kept: Tensor, grid: Grid, brain: Brain) -> Tensor:
-    """The brain that a mask hides. What it only shaves off the surface is background, and marks the outline."""
-    inside = brain.mask.data > 0.5
-    core = ~dilate(~inside, 2)
-    hidden = resample(Image(~kept, grid), brain.mask.grid, average=True) > 0.1
-    near_hidden_core = dilate(hidden & core, 3) & dilate(inside, 1)
-    return ~kept & (resample(Image(near_hidden_core, brain.mask.grid), grid) > 0.5)

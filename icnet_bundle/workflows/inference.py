@@ -17,7 +17,7 @@ from ..io.bundle import find_template
 from ..networks import PAIR_NETWORKS
 from ..registration import Model, Registrar
 from ..registration.model import SHIPPED, WEIGHTS_FILE, load_weights
-from .config import switch
+from .config import path_setting, switch
 
 SUSPECT_RESULT = 3
 NEEDED, OPTIONAL = ("fixed", "moving", "output_dir"), ("fixed_mask", "moving_mask")
@@ -29,8 +29,8 @@ class StoredModel:
     """`default` or `paper` under `bundle_root`, or a training run's folder, whose network a config may replace."""
 
     def __init__(self, model: str | Path, bundle_root: str | Path) -> None:
-        self.name = str(_path("model", model))
-        self.folder = _path("bundle_root", bundle_root) / SHIPPED[model] if model in SHIPPED else Path(model)
+        self.name = str(path_setting("model", model))
+        self.folder = path_setting("bundle_root", bundle_root) / SHIPPED[model] if model in SHIPPED else Path(model)
         self.settings = Model.load(self.folder).settings
 
     def build_network(self, **arguments: Any) -> nn.Module:
@@ -42,7 +42,7 @@ class StoredModel:
         settings = self.settings
         if type(network).__name__ in PAIR_NETWORKS:  # so that the report describes what ran
             settings = replace(settings, network=type(network).__name__, network_args=getattr(network, "arguments", {}))
-        path = self.folder / WEIGHTS_FILE if weights is None else _path("weights", weights)
+        path = self.folder / WEIGHTS_FILE if weights is None else path_setting("weights", weights)
         return Model(load_weights(network, path), settings, self.name)
 
 
@@ -67,7 +67,7 @@ class RegistrationEvaluator(Evaluator):
     ) -> None:
         super().__init__(registrar.device, list(dataset), decollate=False)
         self.registrar = registrar
-        self.dataset_dir, self.overwrite = _path("dataset_dir", dataset_dir), switch("overwrite", overwrite)
+        self.dataset_dir, self.overwrite = path_setting("dataset_dir", dataset_dir), switch("overwrite", overwrite)
         # Ignite would log a refusal several times over before raising it.
         self.logger.setLevel(logging.CRITICAL)
         self.add_event_handler(Events.STARTED, self._begin)
@@ -82,7 +82,7 @@ class RegistrationEvaluator(Evaluator):
                 raise InputError(f"{unknown[0]}: a pair holds only {', '.join(NEEDED + OPTIONAL)}")
 
     def _iteration(self, engine: Any, pair: Mapping[str, Any]) -> Any:
-        folder = _path("output_dir", pair["output_dir"])
+        folder = path_setting("output_dir", pair["output_dir"])
         fixed, moving, *masks = (self._source(name, pair.get(name)) for name in ("fixed", "moving", *OPTIONAL))
         result = self.registrar.run(fixed, moving, folder, masks[0], masks[1], self.overwrite)
         logger.info("Registered %s to %s. Look at %s", display_name(moving), display_name(fixed), folder / "qc.png")
@@ -94,7 +94,7 @@ class RegistrationEvaluator(Evaluator):
         return result
 
     def _source(self, name: str, value: Any) -> Any:
-        return value if value is None or find_template(value) else self.dataset_dir / _path(name, value)
+        return value if value is None or find_template(value) else self.dataset_dir / path_setting(name, value)
 
 
 def exit_if_suspect(evaluator: RegistrationEvaluator) -> None:
@@ -103,14 +103,3 @@ def exit_if_suspect(evaluator: RegistrationEvaluator) -> None:
         for folder, reasons in suspect.items():
             print(f"suspect: {folder}: {'; '.join(reasons)}", file=sys.stderr)
         sys.exit(SUSPECT_RESULT)
-
-
-def _path(name: str, value: Any) -> Path:
-    """MONAI's command line reads `1e3` as a number and `a,b` as a pair, and the spelling can't be had back."""
-    if value is True or value == "":
-        raise InputError(f"--{name}: needs a value")
-    if not isinstance(value, str | Path):
-        raise InputError(f"--{name}: was read as {value!r}, not as a path; put ./ before it")
-    if isinstance(value, str) and "::" in value:
-        raise InputError(f"--{name}: MONAI turns # into ::, so it can't take {value}; use icnet register")
-    return Path(value)

@@ -56,8 +56,8 @@ def _harder(kind: str, head: Image, labels: Image, random: np.random.Generator) 
 
 
 def rigid(bench: Bench, tool: str) -> Iterator[Row]:
-    """A T2 slab onto the same person's T1, from a start 20 degrees and 30 mm off: the brain's mean gap in mm from
-    the result without that start, and from the scanner's own placing."""
+    """A T2 slab onto the same person's T1, from a start 20 degrees and 30 mm off: how far the brain lands
+    from where it does without that start."""
     register = Registrar(transform="rigid")
     for path in sorted((bench.data / "raw").glob("*_T1w.nii.gz")):
         t1, t2 = read_image(path), read_image(str(path).replace("T1w", "T2w"))
@@ -66,8 +66,8 @@ def rigid(bench: Bench, tool: str) -> Iterator[Row]:
         for seed in range(5):
             pose = synthetic.turn(np.random.default_rng(seed), 20, t2.grid.centre, 30)
             found = apply_matrix(np.linalg.inv(pose) @ register(t1, Image(t2.data, t2.grid.moved(pose))).affine, brain)
-            gaps = (float((found - other).norm(dim=0).mean()) for other in (apply_matrix(clean.affine, brain), brain))
-            yield {"case": f"{stem(path)} {seed}", "from_clean_mm": next(gaps), "from_scanner_mm": next(gaps)}
+            gap = (found - apply_matrix(clean.affine, brain)).norm(dim=0)
+            yield {"case": f"{stem(path)} {seed}", "mean_mm": float(gap.mean()), "most_mm": float(gap.max())}
 
 
 def lesion(bench: Bench, tool: str) -> Iterator[Row]:

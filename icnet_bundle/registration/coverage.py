@@ -1,0 +1,76 @@
+"""What a scan doesn't show of the brain: what its field of view cuts off, and what a mask hides."""
+
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..geometry import Grid, Image, dilate, resample
+from ..geometry.grid import bounding_box
+from ..io import read_mask
+from .brain import Brain
+
+TISSUE = 0.2
+CUT_AREA_MM2 = 600.0
+# The outermost slice of a round brain has about this area for each mm of its thickness.
+CAP_AREA_MM2_PER_MM = 600.0
+BEYOND_CORE_MM = 30
+LEAST_MISSING_MM3 = 4000.0
+
+
+def known_part(tissue: Image, kept: Tensor | None, brain: Brain | None) -> Image | None:
+    """1 where a scan can be trusted and 0 elsewhere, continuing flat past its edges. None if it all can.
+
+    `tissue` is near 1 on a blank background, and `kept` is the user's mask on its grid.
+    """
+    grid = tissue.grid.cropped([-1] * 3, [n + 1 for n in tissue.grid.shape])
+    cuts = _straight_cuts(tissue)
+    missing = _missing_brain(tissue, grid, brain) if brain else None
+    if kept is None and missing is None and not cuts:
+        return None
+    known = tissue.data.new_ones(grid.shape)
+    if kept is not None:
+        known[1:-1, 1:-1, 1:-1] = ~_hidden_brain(kept, tissue.grid, brain) if brain else kept
+    for axis, beyond in cuts:
+        known.movedim(axis, 0)[beyond] = 0
+    return Image(known if missing is None else known.masked_fill_(missing, 0), grid)
+
+
+def _straight_cuts(tissue: Image) -> list[tuple[int, slice]]:
+    """Each axis along which tissue ends flat, with the slices beyond that end on the grid widened by one voxel."""
+    cuts, data, grid = [], tissue.data, tissue.grid
+    for axis, side in enumerate(bounding_box(data > 0)):
+        for end, beyond in ((side.start, slice(side.start + 1)), (side.stop - 1, slice(side.stop + 1, None))):
+            area = int((data.select(axis, end) > TISSUE).sum()) * grid.voxel_volume / grid.spacing[axis]
+            padded = 0 < end < grid.shape[axis] - 1
+            if area > CUT_AREA_MM2 + padded * CAP_AREA_MM2_PER_MM * grid.spacing[axis]:
+                cuts.append((axis, beyond))
+    return cuts
+
+
+def _missing_brain(tissue: Image, grid: Grid, brain: Brain) -> Tensor | None:
+    """On `grid`, the blank around where a whole brain would have tissue, as beside a slab that was resliced."""
+    view, inside = brain.mask.grid, brain.mask.data
+    core = resample(_standard_core(), view.moved(brain.to_standard)).to(inside.device) > 0.5
+    if int((missing := core & (inside < 0.2)).sum()) * view.voxel_volume < LEAST_MISSING_MM3:
+        return None
+    near = dilate(missing, round(BEYOND_CORE_MM / view.spacing[0]))
+    blank = torch.nn.functional.pad(tissue.data == 0, [1] * 6, value=True)
+    # The layer next to the blank is darkened by it.
+    return dilate(blank, 1) & (resample(Image(near, view), grid) > 0.5)
+
+
+@cache
+def _standard_core() -> Image:
+    """Where every whole brain has tissue or fluid, in the locator's standard space."""
+    return read_mask(Path(__file__).parents[1] / "templates" / "standard_core.nii.gz")
+
+
+def _hidden_brain(kept: Tensor, grid: Grid, brain: Brain) -> Tensor:
+    """The brain that a mask hides. What it only shaves off the surface is background, and marks the outline."""
+    inside = brain.mask.data > 0.5
+    core = ~dilate(~inside, 2)
+    hidden = resample(Image(~kept, grid), brain.mask.grid, average=True) > 0.1
+    near_hidden_core = dilate(hidden & core, 3) & dilate(inside, 1)
+    return ~kept & (resample(Image(near_hidden_core, brain.mask.grid), grid) > 0.5)
