@@ -53,7 +53,7 @@ class UNet(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         skips: list[Tensor] = []
-        weights_type: torch.dtype = self.up[0].narrow.weight.dtype  # type: ignore[union-attr, assignment]
+        weights_type: torch.dtype = self.up[0].narrow.weight.dtype  # type: ignore
         features = images.to(weights_type).contiguous(memory_format=torch.channels_last_3d)
         for block in self.down:
             features = block(_halved(features) if skips else features)
