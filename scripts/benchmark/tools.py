@@ -28,7 +28,7 @@ class Bench:
     def command(self, tool: str, fixed: Path, moving: Path, folder: Path) -> list[str | Path]:
         """A tool's whole process for one pair."""
         if tool in PEERS:
-            return [self._peer_python(), PEER_SCRIPT, "register", tool, fixed, moving, folder]
+            return [self.peer_python(), PEER_SCRIPT, "register", tool, fixed, moving, folder]
         options = ["--output", folder, "--preset", tool, "--overwrite"]
         return [sys.executable, "-m", "icnet_bundle.cli", "register", fixed, moving, *options]
 
@@ -39,7 +39,7 @@ class Bench:
             return registrar(tool)(fixed, moving).save(self.work / "latest", overwrite=True)
         if not (folder / "warp.nii.gz").exists():
             subprocess.run(self.command(tool, fixed, moving, folder), check=True, stdout=subprocess.DEVNULL)
-            export = [self._peer_python(), PEER_SCRIPT, "export", tool, fixed, moving, folder]
+            export = [self.peer_python(), PEER_SCRIPT, "export", tool, fixed, moving, folder]
             subprocess.run(export, check=True, stdout=subprocess.DEVNULL)
         return folder
 
@@ -49,7 +49,7 @@ class Bench:
             return read_mapping(self.register(suite, tool, fixed, moving) / "warp.nii.gz")
         return registrar(tool)(fixed, moving).forward.to("cpu")
 
-    def _peer_python(self) -> Path:
+    def peer_python(self) -> Path:
         python = self.peers / "bin" / "python"
         if not any(self.peers.glob("lib/*/site-packages/ants")):
             venv.create(self.peers, with_pip=True)

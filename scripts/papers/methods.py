@@ -31,7 +31,7 @@ def load_method(name: str, training: Training, bench: Bench) -> Method:
     if name == "Demons":
         return _demons()
     if name == "SyN":
-        return _syn(bench._peer_python())
+        return _syn(bench.peer_python())
     if name in ("paper", "default"):
         return _pipeline(Registrar(model=name, device="cpu"))
     return lambda pair: torch.zeros(2, 3, *pair.grid.shape)
