@@ -12,7 +12,7 @@ from ..geometry.sampling import Interpolator
 from .scan import Scan
 from .similarity import LocalCorrelation
 
-VOXELS_ACROSS = (20, 40, 56)
+VOXELS_ACROSS = (20, 40, 48)
 MARGIN_VOXELS = 2
 FINE_RATIO = 0.6
 BLUR_VOXELS = 0.5

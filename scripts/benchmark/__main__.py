@@ -36,6 +36,7 @@ SUITES = {
         (robustness.rigid, ("affine",)),
         (robustness.lesion, ("default",)),
         (robustness.suspects, ("default",)),
+        (robustness.misaligned, ("affine",)),
         (robustness.repeat, ("default",)),
         (speed.large, ("default",)),
     )

@@ -131,6 +131,16 @@ def _hopeless(kind: str, head: Image, random: np.random.Generator) -> Image:
     return Image((gaussian_blur(noise, random.uniform(1, 5)) if kind == "smooth noise" else noise).abs(), head.grid)
 
 
+def misaligned(bench: Bench, tool: str) -> Iterator[Row]:
+    """Good pairs whose affine is made to fail, by a turn of 10 to 90 degrees and a shift of 5 to 30 mm."""
+    for number, paths in enumerate(list(pairwise(validation_heads(bench.data)))[:10]):
+        good, random = registrar(tool)(*paths), np.random.default_rng(number)
+        for degrees in (random.uniform(10, 20), random.uniform(20, 90)):
+            error = synthetic.turn(random, degrees, good.fixed.box.centre, random.uniform(5, 30))
+            failed = replace(good, affine=good.affine @ error)
+            yield {"case": f"{stem(paths[0])} {degrees:.0f}", "flagged": float(failed.status == "suspect")}
+
+
 def repeat(bench: Bench, tool: str) -> Iterator[Row]:
     """The largest difference between two runs' fields, on the same and on another number of threads."""
     pair, threads, fields = manual_scans(bench.data)[:2], torch.get_num_threads(), []
