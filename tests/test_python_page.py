@@ -24,3 +24,10 @@ def test_the_examples_run(tmp_path, monkeypatch):
     commissure = names["anterior_commissure"]
     assert np.allclose(names["result"].forward.map_points(commissure) - commissure, [6, 0, 0], atol=4)
     assert names["loss"] > 0
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    root = Path(__file__).parents[1]
+    for page in [root / "README.md", *root.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
