@@ -18,19 +18,24 @@ DIFFERENCE_WEIGHT = 30.0
 KNEE, LEAST_KNEE = 2.5, 0.05
 SAME_CONTRAST = 0.3
 SAME_TO_OTHER_ANATOMY_MM = (0.6, 1.4)
+SAME_ANATOMY_BLUR_MM = 1.5
 BIAS_SPACING_MM, BIAS_SIGMA_VOXELS = 8, 2.5
 
 
 def refine(pair: WorkingPair, field: Tensor, steps: int, step_mm: float) -> Tensor:
     """Improves a (3, X, Y, Z) field in voxels, in place. Nothing here prevents a fold."""
-    step_mm *= _dissimilarity(pair, field) if steps else 0
-    if step_mm == 0:
+    if steps == 0:
+        return field
+    spacing, dissimilarity = float(pair.grid.spacing[0]), _dissimilarity(pair, field)
+    if dissimilarity < 1:  # in one anatomy, the finest part of the network's field is noise too
+        field.lerp_(gaussian_blur(field, SAME_ANATOMY_BLUR_MM / spacing), 1 - dissimilarity)
+    if dissimilarity == 0:
         return field
     known = pair.known(field)
     trusted = None if known is None else (box_mean(1 - known, 3) < 1e-3).float()
     warped, force_on = _choose_force(pair, pair.warped(field), trusted)
     start, extra = Interpolator(warped[None]), torch.zeros_like(field)
-    first_step = step_mm / max(float(pair.grid.spacing[0]), 1)
+    first_step = dissimilarity * step_mm / max(spacing, 1)
     for step in range(steps):
         force = force_on(warped) if trusted is None else force_on(warped).mul_(trusted)
         slopes = (central_slope(warped, axis).mul_(force) for axis in range(3))
