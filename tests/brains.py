@@ -43,6 +43,13 @@ def world(on):
     return lattice(on.affine, on.shape, CPU)
 
 
+def depth_below_top(image, direction):
+    """How far each voxel lies, in mm, below the tissue's furthest point in a direction."""
+    unit = torch.tensor(np.divide(direction, np.linalg.norm(direction))).float()
+    height = (unit @ world(image.grid).flatten(1)).view(image.grid.shape)
+    return height[image.data > 0].max() - height
+
+
 def waves(on, amplitude=3.0):
     """A smooth mapping without folds."""
     return Mapping(amplitude * torch.sin(world(on).roll(1, 0) * (2 * np.pi / 90)), on)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from brains import CENTRE, brain, grid, mean_gap, pose, waves, world
+from brains import CENTRE, brain, depth_below_top, grid, mean_gap, pose, waves, world
 
 from icnet_bundle import Registrar, register
 from icnet_bundle.errors import InputError
@@ -203,6 +203,16 @@ def test_a_slab_padded_with_zeros_is_still_a_slab(registrar, tilt, thickness):
     result = registrar(slab, brain())
     assert result.status == "ok" and mean_gap(result.forward, np.eye(4), slab) < 0.4
     assert result.moving.known is None
+
+
+@pytest.mark.parametrize("cut_is_fixed", [False, True])
+def test_a_shallow_oblique_cut_is_not_taken_for_the_brains_outline(registrar, cut_is_fixed):
+    whole = brain(on=TWO_MM)
+    depth = depth_below_top(whole, (0.5, -0.4, 0.77))
+    cut = replace(whole, data=whole.data * (depth > 12))
+    result = registrar(*(cut, whole)[:: 1 if cut_is_fixed else -1])
+    beside_the_cut = replace(cut, data=cut.data * (depth < 22))
+    assert mean_gap(result.forward if cut_is_fixed else result.inverse, np.eye(4), beside_the_cut) < 0.2
 
 
 def test_a_mask_that_keeps_nothing_is_refused(registrar):

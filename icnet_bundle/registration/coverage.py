@@ -7,14 +7,11 @@ import torch
 from torch import Tensor
 
 from ..geometry import Grid, Image, dilate, resample
-from ..geometry.grid import bounding_box
+from ..geometry.grid import lattice
 from ..io import read_mask
 from .brain import Brain
+from .cuts import find_cuts
 
-TISSUE = 0.2
-CUT_AREA_MM2 = 600.0
-# The outermost slice of a round brain has about this area for each mm of its thickness.
-CAP_AREA_MM2_PER_MM = 600.0
 BEYOND_CORE_MM = 30
 LEAST_MISSING_MM3 = 4000.0
 
@@ -25,32 +22,21 @@ def known_part(tissue: Image, kept: Tensor | None, brain: Brain | None) -> Image
     `tissue` is near 1 on a blank background, and `kept` is the user's mask on its grid.
     """
     grid = tissue.grid.cropped([-1] * 3, [n + 1 for n in tissue.grid.shape])
-    cuts = _straight_cuts(tissue)
+    cuts = find_cuts(tissue)
     missing = _missing_brain(tissue, grid, brain) if brain else None
     if kept is None and missing is None and not cuts:
         return None
     known = tissue.data.new_ones(grid.shape)
     if kept is not None:
         known[1:-1, 1:-1, 1:-1] = ~_hidden_brain(kept, tissue.grid, brain) if brain else kept
-    for axis, beyond in cuts:
-        known.movedim(axis, 0)[beyond] = 0
+    for plane in cuts:
+        heights = lattice(plane[None] @ tissue.grid.to_voxel @ grid.affine, grid.shape, known.device)[0]
+        known.masked_fill_(heights > 0, 0)
     return Image(known if missing is None else known.masked_fill_(missing, 0), grid)
 
 
-def _straight_cuts(tissue: Image) -> list[tuple[int, slice]]:
-    """Each axis along which tissue ends flat, with the slices beyond that end on the grid widened by one voxel."""
-    cuts, data, grid = [], tissue.data, tissue.grid
-    for axis, side in enumerate(bounding_box(data > 0)):
-        for end, beyond in ((side.start, slice(side.start + 1)), (side.stop - 1, slice(side.stop + 1, None))):
-            area = int((data.select(axis, end) > TISSUE).sum()) * grid.voxel_volume / grid.spacing[axis]
-            padded = 0 < end < grid.shape[axis] - 1
-            if area > CUT_AREA_MM2 + padded * CAP_AREA_MM2_PER_MM * grid.spacing[axis]:
-                cuts.append((axis, beyond))
-    return cuts
-
-
 def _missing_brain(tissue: Image, grid: Grid, brain: Brain) -> Tensor | None:
-    """On `grid`, the blank around where a whole brain would have tissue, as beside a slab that was resliced."""
+    """On `grid`, the blank around where a whole brain would have tissue, whatever the shape of its edge."""
     view, inside = brain.mask.grid, brain.mask.data
     core = resample(_standard_core(), view.moved(brain.to_standard)).to(inside.device) > 0.5
     if int((missing := core & (inside < 0.2)).sum()) * view.voxel_volume < LEAST_MISSING_MM3:
