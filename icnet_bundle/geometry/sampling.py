@@ -38,7 +38,7 @@ class Interpolator:
     """
 
     def __init__(self, volume: Tensor) -> None:
-        shape = volume.shape[1:]
+        self.shape = shape = volume.shape[1:]
         self.values = volume.detach().contiguous().flatten(1)
         self.last = [n - 1 for n in shape]
         self.strides = [stride * (n > 1) for stride, n in zip((shape[1] * shape[2], shape[2], 1), shape, strict=True)]
@@ -50,6 +50,10 @@ class Interpolator:
         for part in slabs(points.shape[1:], points.device):
             values[:, part] = self._interpolate(points[:, part], with_slopes=False)[0]
         return values.view(len(values), *voxels.shape[1:])
+
+    def or_zero(self, voxels: Tensor) -> Tensor:
+        """The values, (C, ...), but zero outside the volume, as ITK resamples."""
+        return self(voxels).mul_(is_inside(voxels, self.shape))
 
     def with_slopes(self, voxels: Tensor) -> list[Tensor]:
         """At points (3, N): the values, and their derivatives along each axis in turn. Four (C, N) tensors."""

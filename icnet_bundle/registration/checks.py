@@ -9,7 +9,7 @@ from torch import Tensor
 from ..geometry import Grid, Image, Mapping, box_mean, resample
 from ..geometry.grid import apply_matrix, lattice
 from ..geometry.resampling import block_average
-from ..geometry.sampling import Interpolator, is_inside
+from ..geometry.sampling import Interpolator
 from ..metrics import round_trip_error
 from .brain import CLEAR_MISFIT_MM
 from .scan import FAINTEST_TISSUE, Scan
@@ -49,8 +49,7 @@ class Comparison:
             world += resample(Image(transform.displacement, transform.grid), self.grid, extend=True)
         else:
             world = apply_matrix(transform, world)
-        voxels = apply_matrix(self.moving.grid.to_voxel, world)
-        warped = Interpolator(self.moving.data[None])(voxels)[0] * is_inside(voxels, self.moving.grid.shape)
+        warped = Interpolator(self.moving.data[None]).or_zero(apply_matrix(self.moving.grid.to_voxel, world))[0]
         present = self.fixed > FAINTEST_TISSUE
         shared = present & (warped > FAINTEST_TISSUE)
         if self.fixed_known is not None:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..geometry import Grid, Image, dilate
 from ..geometry.grid import apply_matrix, lattice
-from ..geometry.sampling import Interpolator, is_inside
+from ..geometry.sampling import Interpolator
 from .scan import Scan
 
 REACH_VOXELS = 3
@@ -43,8 +43,7 @@ class WorkingPair:
     def warped(self, field: Tensor) -> Tensor:
         """The moving tissue, (X, Y, Z). Far from the fixed tissue it is left at zero."""
         tissue = self.moving.tissue
-        voxels = self._moving_voxels(tissue, field)
-        return self.spread(Interpolator(tissue.data[None])(voxels)[0].mul_(is_inside(voxels, tissue.grid.shape)))
+        return self.spread(Interpolator(tissue.data[None]).or_zero(self._moving_voxels(tissue, field))[0])
 
     def moving_known(self, field: Tensor) -> Tensor | None:
         """Where the warped moving scan can be trusted, (X, Y, Z) from 0 to 1. None if everywhere."""

@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from isal import isal_zlib
 from torch import Tensor
 
 from ..errors import InputError
-from ..geometry import Image, resample
 from ..geometry.precision import full_precision
-from ..io import ImageSource, check_result_folder, read_image, read_mask
+from ..io import ImageSource, check_result_folder
 from ..process import keep_freed_memory
 from .affine import align_scans
 from .export import field_on
+from .inputs import checksum, fingerprint, read_pair
 from .lesions import carry_hidden_parts
 from .model import Model
 from .pair import WorkingPair
@@ -59,7 +58,7 @@ class Registrar:
         self.model = model if isinstance(model, Model) else Model.load(model)
         keep_freed_memory()
         self._predict = Predictor(self.model, self.device, inferer)
-        self._weights = _checksum(*(weight.float() for weight in self.model.network.state_dict().values()))
+        self._weights = checksum(*(weight.float() for weight in self.model.network.state_dict().values()))
         self._latest: list[tuple[list[str | None], Scan]] = []
 
     def __call__(
@@ -97,19 +96,19 @@ class Registrar:
         moving_mask: ImageSource | None = None,
     ) -> dict[str, Any]:
         """What the report of this registration would hold under `identity`."""
-        return self._identity(_read(fixed, moving, fixed_mask, moving_mask))
+        return self._identity(read_pair(fixed, moving, fixed_mask, moving_mask))
 
     def _identity(self, images: dict[str, Any]) -> dict[str, Any]:
         settings = {"preset": self.preset, "transform": self.transform, **asdict(self.model.settings)}
         settings |= self._predict.tiling()
-        fingerprints = {name: image and _fingerprint(image) for name, image in images.items()}
+        fingerprints = {name: image and fingerprint(image) for name, image in images.items()}
         return {**fingerprints, "settings": settings, "weights": self._weights}
 
     @full_precision()
     def _register(self, sources: tuple[Any, ...], output: str | Path | None = None, overwrite: bool = False) -> Result:
         seconds = Stopwatch()
         with seconds("read"):
-            images = _read(*sources)
+            images = read_pair(*sources)
             identity = self._identity(images)
         if output is not None:
             check_result_folder(output, identity, overwrite, sources)
@@ -189,38 +188,3 @@ def usable_device(name: str | torch.device | None) -> torch.device:
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise InputError(f"device {name}: can't be used here ({str(error).splitlines()[0][:120]})") from error
     return torch.device(name)
-
-
-def _read(fixed: Any, moving: Any, fixed_mask: Any, moving_mask: Any) -> dict[str, Image | None]:
-    images: dict[str, Image | None] = {}
-    for side, source, mask_source in (("fixed", fixed, fixed_mask), ("moving", moving, moving_mask)):
-        image, mask = read_image(source), None if mask_source is None else read_mask(mask_source)
-        if mask and not mask.grid.matches(image.grid):
-            mask = _mask_on(mask, image)
-        images |= {side: image, f"{side}_mask": mask}
-    return images
-
-
-def _mask_on(mask: Image, image: Image) -> Image:
-    """A mask may be stored on any grid of its image's world."""
-    kept = resample(mask, image.grid) > 0.5
-    if not kept.any():
-        raise InputError(f"{mask.name}: this mask lies wholly outside {image.name}")
-    return Image(
-        kept,
-        image.grid,
-        mask.name,
-        (*mask.notes, f"{mask.name}: lies on another grid than {image.name}, and is placed by its own header"),
-    )
-
-
-def _checksum(*tensors: Tensor) -> str:
-    value = 0
-    for tensor in tensors:
-        value = isal_zlib.crc32(tensor.cpu().contiguous().numpy(), value)
-    return f"{value:08x}"
-
-
-def _fingerprint(image: Image) -> str:
-    place = torch.tensor([*image.grid.shape, *image.grid.affine.flatten()]).float() + 0.0
-    return f"{_checksum(image.data)}-{_checksum(place)}"
