@@ -1,13 +1,14 @@
 """Moving a volume from one grid to another."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .grid import Grid, Image, lattice, slabs
-from .sampling import Interpolator, is_inside, take_nearest
+from .sampling import Interpolator, take_nearest, within
 
 
 def resample(image: Image, grid: Grid, *, nearest: bool = False, extend: bool = False, average: bool = False) -> Tensor:
@@ -34,11 +35,13 @@ def pull(
 ) -> Tensor:
     """Fills `shape` slab by slab, reading `data` at the voxel coordinates (3, ...) that `voxels_of(rows)` gives."""
     channels = data.reshape(-1, *data.shape[-3:])
-    read = (lambda voxels: take_nearest(channels, voxels)) if nearest else Interpolator(channels.float())
+    read = partial(take_nearest, channels.contiguous()) if nearest else Interpolator(channels.float())
     result = channels.new_empty((len(channels), *shape), dtype=data.dtype if nearest else torch.float32)
     for rows in slabs(shape, data.device):
         voxels = voxels_of(rows)
-        result[:, rows] = read(voxels) if extend else read(voxels).mul_(is_inside(voxels, data.shape[-3:]))
+        result[:, rows] = (
+            read(voxels) if extend else read(voxels).mul_(within(voxels, data.shape[-3:]).to(result.dtype))
+        )
     return result.view(*data.shape[:-3], *shape)
 
 
@@ -60,22 +63,34 @@ def _resample_by_axis(
     data: Tensor, matrix: np.ndarray, source_axes: np.ndarray, shape: tuple[int, ...], extend: bool
 ) -> Tensor:
     """Between grids with parallel axes, interpolation splits into three cheap 1-D passes."""
-    leading = data.dim() - 3
-    data = data.float().permute(*range(leading), *(leading + source_axes).tolist())
-    for axis in (2, 1, 0):
-        dim, source = leading + axis, source_axes[axis]
-        size = data.shape[dim]
-        at = (matrix[source, axis] * np.arange(shape[axis]) + matrix[source, 3]).round(5)
-        inside = ((at >= -0.5) & (at < size - 0.5)) | extend
-        low, share = np.divmod(at.clip(0, size - 1), 1)
+    channels = data.reshape(-1, *data.shape[-3:]).permute(0, *(1 + source_axes).tolist())
+    x, y, z = (
+        (matrix[source, axis] * np.arange(shape[axis]) + matrix[source, 3]).round(5)
+        for axis, source in enumerate(source_axes)
+    )
+    result = channels.new_empty((len(channels), *shape), dtype=torch.float32)
+    for rows in slabs(shape, data.device, times=8):
+        needed = x[rows].clip(0, channels.shape[1] - 1)
+        start, stop = int(needed.min()), int(np.ceil(needed.max())) + 1
+        part = _interpolate_along(channels[:, start:stop].float(), 3, z, extend)
+        part = _interpolate_along(part, 2, y, extend)
+        result[:, rows] = _interpolate_along(part, 1, x[rows] - start, extend)
+    return result.view(*data.shape[:-3], *shape)
 
-        def along(values: np.ndarray, axis: int = axis, device: torch.device = data.device) -> Tensor:
-            return torch.as_tensor(values, device=device).view(-1, *[1] * (2 - axis))
 
-        wanted = [*data.shape[:dim], shape[axis], *data.shape[dim + 1 :]]
-        result = data.gather(dim, along(low.astype(np.int64)).expand(wanted))
-        if share.any():
-            above = data.gather(dim, along((low + 1).clip(max=size - 1).astype(np.int64)).expand(wanted))
-            result.lerp_(above, along(share.astype(np.float32)))
-        data = result if inside.all() else result.mul_(along(inside.astype(np.float32)))
-    return data
+def _interpolate_along(data: Tensor, dim: int, at: np.ndarray, extend: bool) -> Tensor:
+    """(C, X, Y, Z) values at the positions `at` along one dimension."""
+    size, wanted = data.shape[dim], [*data.shape[:dim], len(at), *data.shape[dim + 1 :]]
+    inside = ((at >= -0.5) & (at < size - 0.5)) | extend
+    low, share = np.divmod(at.clip(0, size - 1), 1)
+
+    def along(values: np.ndarray, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.as_tensor(values, dtype=dtype, device=data.device).view(-1, *[1] * (3 - dim))
+
+    def read(index: np.ndarray) -> Tensor:
+        if dim == 3:  # Along the other axes, whole lines are copied.
+            return data.gather(dim, along(index, torch.long).expand(wanted))
+        return data.index_select(dim, along(index, torch.long).flatten())
+
+    result = read(low).lerp_(read((low + 1).clip(max=size - 1)), along(share)) if share.any() else read(low)
+    return result if inside.all() else result.mul_(along(inside))

@@ -6,6 +6,8 @@ from torch.nn import functional as F
 
 from .grid import slabs
 
+GATHER_ROWS = 64
+
 
 def voxel_coordinates(like: Tensor) -> Tensor:
     """Each voxel's own index, (1, 3, X, Y, Z), for a (B, C, X, Y, Z) tensor."""
@@ -53,7 +55,7 @@ class Interpolator:
 
     def or_zero(self, voxels: Tensor) -> Tensor:
         """The values, (C, ...), but zero outside the volume, as ITK resamples."""
-        return self(voxels).mul_(is_inside(voxels, self.shape))
+        return self(voxels).mul_(within(voxels, self.shape))
 
     def with_slopes(self, voxels: Tensor) -> list[Tensor]:
         """At points (3, N): the values, and their derivatives along each axis in turn. Four (C, N) tensors."""
@@ -61,38 +63,52 @@ class Interpolator:
 
     def _interpolate(self, voxels: Tensor, with_slopes: bool) -> list[Tensor]:
         inside = [along.clamp(0, last) for along, last in zip(voxels, self.last, strict=True)]
-        within = [along == raw for along, raw in zip(inside, voxels, strict=True)] if with_slopes else []
+        sloping = [along.clone().eq_(raw) for along, raw in zip(inside, voxels, strict=True)] if with_slopes else []
         cell = [along.clamp(max=max(last - 1, 0)).floor_() for along, last in zip(inside, self.last, strict=True)]
         share = [along.sub_(low).to(self.values.dtype) for along, low in zip(inside, cell, strict=True)]
-        # The row number is exact in float32; a whole voxel number would not be.
-        row = cell[0].mul_(self.last[1] + 1).add_(cell[1]).long()
-        first = cell[2].long().add_(row, alpha=self.last[2] + 1).expand(len(self.values), -1)
-        value, *slopes = self._blend(first, share, with_slopes)
-        return [value, *(slope.mul_(keep) for slope, keep in zip(slopes, within, strict=True))]
+        value, *slopes = self._blend(_Picker(cell, self.shape), share, with_slopes)
+        return [value, *(slope.mul_(keep) for slope, keep in zip(slopes, sloping, strict=True))]
 
     def _blend(
-        self, first: Tensor, share: list[Tensor], with_slopes: bool, axis: int = 0, offset: int = 0
+        self, pick: "_Picker", share: list[Tensor], with_slopes: bool, axis: int = 0, offset: int = 0
     ) -> list[Tensor]:
-        """Interpolates along `axis` and the later ones, in the cells whose first corners are `first + offset`."""
+        """Interpolates along `axis` and the later ones, in the cells that start `offset` past the picked voxels."""
         if axis == 3:
-            return [self.values[:, offset:].gather(1, first)]
-        low, high = (
-            self._blend(first, share, with_slopes, axis + 1, offset + step) for step in (0, self.strides[axis])
-        )
+            return [pick(self.values[:, offset:])]
+        low, high = (self._blend(pick, share, with_slopes, axis + 1, offset + step) for step in (0, self.strides[axis]))
         slope = [high[0] - low[0]] if with_slopes else []
         value, *later_slopes = (a.lerp_(b, share[axis]) for a, b in zip(low, high, strict=True))
         return [value, *slope, *later_slopes]
 
 
+class _Picker:
+    """Reads flat volumes (C, X * Y * Z) at whole voxels, given as three float tensors (N,) that it may overwrite."""
+
+    def __init__(self, voxels: list[Tensor], shape: tuple[int, ...]) -> None:
+        self.count = len(voxels[0])
+        # `gather` shares rows among its threads, never the elements of one.
+        numbers = torch.zeros(self.count + -self.count % GATHER_ROWS, dtype=torch.long, device=voxels[0].device)
+        # The line's number is exact in float32; a whole voxel number would not be.
+        line = voxels[0].mul_(shape[1]).add_(voxels[1]).long()
+        numbers[: self.count].copy_(voxels[2]).add_(line, alpha=shape[2])
+        self.rows = numbers.view(1, GATHER_ROWS, len(numbers) // GATHER_ROWS)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        picked = values[:, None].expand(-1, GATHER_ROWS, -1).gather(2, self.rows.expand(len(values), -1, -1))
+        return picked.flatten(1)[:, : self.count]
+
+
 def take_nearest(volume: Tensor, voxels: Tensor) -> Tensor:
     """A (C, X, Y, Z) volume of any type at the voxels nearest to (3, ...). Halves round up, as in ITK."""
-    x, y, z = (
-        (along + 0.5).floor_().clamp_(0, n - 1).long() for along, n in zip(voxels, volume.shape[1:], strict=True)
-    )
-    return volume[:, x, y, z]
+    shape = volume.shape[1:]
+    nearest = [(along + 0.5).floor_().clamp_(0, n - 1) for along, n in zip(voxels.flatten(1), shape, strict=True)]
+    return _Picker(nearest, shape)(volume.flatten(1)).unflatten(1, voxels.shape[1:])
 
 
-def is_inside(voxels: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Which voxel coordinates (3, ...) fall in some voxel of `shape`. The box is half open, as in ITK."""
-    x, y, z = ((along >= -0.5) & (along < n - 0.5) for along, n in zip(voxels, shape, strict=True))
-    return x & y & z
+def within(voxels: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """1 where voxel coordinates (3, ...) fall in some voxel of `shape`, else 0. The box is half open, as in ITK."""
+    # Comparisons are vectorised only if their result has their operands' type.
+    result, passed = torch.ones_like(voxels[0]), torch.empty_like(voxels[0])
+    for along, n in zip(voxels, shape, strict=True):
+        result.mul_(torch.ge(along, -0.5, out=passed)).mul_(torch.lt(along, n - 0.5, out=passed))
+    return result

@@ -76,7 +76,8 @@ def parse_table(text: str, name: str, required: Sequence[Collection[str]]) -> Ta
         for delimiter in DELIMITERS:
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
             for header in reader:
-                if all(any(column_key(title) in titles for title in header) for titles in required):
+                keys = {column_key(title) for title in header} if len(header) >= len(required) else set()
+                if all(keys.intersection(titles) for titles in required):
                     numbered = [(reader.line_num, row) for row in reader]
                     candidates.append((header, {line: row for line, row in numbered if "".join(row).strip()}))
     if not candidates:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..geometry import Grid, Image, Mapping, resample
 from ..geometry.grid import lattice
 from ..geometry.precision import full_precision
-from ..geometry.sampling import is_inside
+from ..geometry.sampling import within
 from .pictures import PLANES, font, grey, grey_range, mosaic, outline, painted, plane_grid, slice_of
 from .scan import FAINTEST_TISSUE, Scan
 
@@ -93,7 +93,7 @@ def _grid_lines(displacement: Image, plane: Grid, affine: np.ndarray) -> np.ndar
     back = plane.to_voxel @ np.linalg.inv(affine)
     cells = np.floor((back[:2, :3] @ world + back[:2, 3:] + 0.5) * GRID_LINES / TILE).reshape(2, TILE, TILE)
     voxels = lattice(displacement.grid.to_voxel @ plane.affine, plane.shape, torch.device("cpu"))
-    on_grid = is_inside(voxels, displacement.grid.shape)[..., 0].numpy()
+    on_grid = within(voxels, displacement.grid.shape)[..., 0].numpy() > 0
     return (outline(cells[0]) | outline(cells[1])) & on_grid
 
 

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from ..errors import InputError
 from ..geometry import Grid, Mapping, apply_matrix
 from ..geometry.grid import lattice
-from ..geometry.sampling import is_inside
+from ..geometry.sampling import within
 from ..io import RESULT_FILES, ImageSource, check_output, read_affine, read_mapping, read_points, read_report
 from ..io.batches import Manifest, Record, is_batch
 from ..io.datasets import match_by_name, stem_of
@@ -164,12 +164,12 @@ def _same_voxels(a: Grid, b: Grid) -> bool:
 def _reaches(a: Grid, b: Grid, samples: int = 9) -> bool:
     """Whether any of a coarse lattice over `a` lies in `b`."""
     spread = np.diag([*(np.array(a.shape) - 1) / (samples - 1), 1])
-    return bool(is_inside(lattice(b.to_voxel @ a.affine @ spread, [samples] * 3, torch.device("cpu")), b.shape).any())
+    return bool(within(lattice(b.to_voxel @ a.affine @ spread, [samples] * 3, torch.device("cpu")), b.shape).any())
 
 
 def _carry_points(result: StoredResult, source: str, output: Path, force: bool) -> list[str]:
     points, grid = read_points(source), result.grid(result.source)
-    outside = int((~is_inside(apply_matrix(grid.to_voxel, torch.from_numpy(points.positions.T)), grid.shape)).sum())
+    outside = int((1 - within(apply_matrix(grid.to_voxel, torch.from_numpy(points.positions.T)), grid.shape)).sum())
     if outside == len(points.positions) and not force:
         raise InputError(f"{source}: no point lies in the {result.source} image, in RAS mm; {result.hint}")
     moved = result.mapping(result.source).map_points(points.positions, beyond=result.affine(result.source))
