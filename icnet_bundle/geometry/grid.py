@@ -81,6 +81,10 @@ class Grid:
         affine[:, 3] = self.affine @ [*start, 1]
         return Grid(tuple(np.subtract(stop, start)), affine)
 
+    def transposed(self) -> "Grid":
+        """The same voxels with the axes in reverse order: the grid of `values.T`."""
+        return Grid(self.shape[::-1], self.affine[:, [2, 1, 0, 3]])
+
     def with_spacing(self, spacing: ArrayLike) -> "Grid":
         """The same box around the same centre, in voxels of another size (mm)."""
         ratio = np.asarray(spacing) / self.spacing

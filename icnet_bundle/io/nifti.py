@@ -162,7 +162,7 @@ def write_nifti(
         for index, frame in enumerate(frames):
             for start in range(0, grid.shape[2], PLANES_PER_WRITE):
                 # Gathering the planes first keeps the transposition inside the cache.
-                planes = np.array(frame[..., start : start + PLANES_PER_WRITE], dtype, order="C").T.copy()
+                planes = np.ascontiguousarray(np.array(frame[..., start : start + PLANES_PER_WRITE], dtype).T)
                 if signs and signs[index] < 0:
                     np.negative(planes, out=planes)
                 stream.write(planes.data.cast("B"))

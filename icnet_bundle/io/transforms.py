@@ -3,6 +3,7 @@
 import struct
 
 import numpy as np
+import torch
 
 from ..errors import InputError
 from ..geometry import Image, Mapping
@@ -23,16 +24,23 @@ def write_mapping(path: PathLike, mapping: Mapping) -> None:
     write_nifti(as_path(path), field.grid, components, np.float32, (1, 3), intent="vector", signs=(-1, -1, 1))
 
 
-def read_mapping(path: PathLike) -> Mapping:
-    """Reads an ITK displacement field, such as ours, ANTs' or greedy's."""
+def read_mapping(path: PathLike, *, transposed: bool = False) -> Mapping:
+    """Reads an ITK displacement field, such as ours, ANTs' or greedy's.
+
+    `transposed` gives the same mapping on `Grid.transposed`. That is the file's own order, and needs no copy.
+    """
     volume = open_volume(path)
     if volume.shape[3:] != (1, 3):
         raise InputError(f"{volume.name}: is not an ITK displacement field (it is {volume.size_text})")
-    displacement = to_tensor(load_frames(volume), np.float32)
+    values = load_frames(volume)
+    if transposed:
+        displacement = torch.from_numpy(np.require(values.swapaxes(1, 3), np.float32, "CW"))
+    else:
+        displacement = to_tensor(values, np.float32)
     if not displacement.sum().isfinite():
         raise InputError(f"{volume.name}: the displacement field holds NaN or infinity")
     displacement[:2].neg_()
-    return Mapping(displacement, volume.grid)
+    return Mapping(displacement, volume.grid.transposed() if transposed else volume.grid)
 
 
 def write_affine(path: PathLike, matrix: np.ndarray) -> None:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import DTypeLike
 
 from ..errors import InputError
-from ..geometry import Grid, Mapping, apply_matrix
+from ..geometry import Grid, Image, Mapping, apply_matrix
 from ..geometry.grid import lattice
 from ..geometry.sampling import within
 from ..io import RESULT_FILES, ImageSource, check_output, read_affine, read_mapping, read_points, read_report
@@ -32,7 +32,7 @@ from ..io.scan_lists import list_collection
 from .outcome import Outcome, progress, worst_status
 
 # The frames of a series that are resampled together share the work of finding their coordinates.
-VALUES_PER_PASS = 1 << 25
+VALUES_PER_PASS = 1 << 26
 LEAST_DETERMINANT = 1e-6
 
 
@@ -49,8 +49,11 @@ class StoredResult:
             return Grid(stored["shape"], stored["affine"]).without_shear()
 
     def mapping(self, side: str) -> Mapping:
-        """The mapping on this side's grid. It takes the side's points across, and pulls images onto it."""
-        return read_mapping(self.folder / ("warp.nii.gz" if side == "fixed" else "inverse_warp.nii.gz"))
+        """The mapping that takes this side's points across, and pulls images onto it.
+
+        It lies on the side's transposed grid, so that values keep a file's order from reading to writing.
+        """
+        return read_mapping(self.folder / f"{'' if side == 'fixed' else 'inverse_'}warp.nii.gz", transposed=True)
 
     def affine(self, side: str) -> np.ndarray:
         """The linear part of `mapping(side)`."""
@@ -137,11 +140,13 @@ def _carry_volume(result: StoredResult, source: ImageSource, output: Path, reque
 
     def frames() -> Iterator[np.ndarray]:
         for start in progress(range(0, len(values), step), "part"):
-            part = (as_labels if are_labels else as_intensities)(values[start : start + step], volume)
+            part = (as_labels if are_labels else as_intensities)(values[start : start + step].swapaxes(1, 3), volume)
             notes.extend(part.notes[len(notes) :])
-            yield from mapping.pull(part, nearest=are_labels).data.numpy()
+            carried = mapping.pull(Image(part.data, volume.grid.transposed()), nearest=are_labels)
+            yield from carried.data.numpy().swapaxes(1, 3)
 
-    write_frames(output, mapping.grid, frames(), len(values), dtype, volume.seconds_per_frame * (len(values) > 1))
+    seconds = volume.seconds_per_frame * (len(values) > 1)
+    write_frames(output, mapping.grid.transposed(), frames(), len(values), dtype, seconds)
     return notes
 
 
@@ -188,7 +193,7 @@ def _write_jacobian(result: StoredResult, output: Path, request: _Request) -> li
         if folded := int((determinant <= 0).sum()):
             notes.append(f"{result.folder}: {folded} folded voxels are written as log({LEAST_DETERMINANT:g})")
         determinant.clamp_(min=LEAST_DETERMINANT).log_()
-    write_frames(output, mapping.grid, [determinant.numpy()], 1, np.float32)
+    write_frames(output, mapping.grid.transposed(), [determinant.numpy().T], 1, np.float32)
     return notes
 
 
