@@ -3,6 +3,7 @@
     python scripts/benchmark DATA [SUITE ...] [--tools TOOL ...]
 
 DATA holds the scans that docs/benchmarks.md describes. Each suite prints its means and saves every case as CSV.
+The checks of the other commands, which docs/commands.md describes, are scripts of their own in this folder.
 """
 
 import argparse

@@ -1,14 +1,12 @@
 """Whole processes, timed side by side. Run these on an idle machine."""
 
-import os
 import subprocess
 import sys
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
-from pathlib import Path
 
 from scoring import Row, manual_scans
+from timing import timed
 from tools import PEERS, Bench, stem
 
 from icnet_bundle.geometry import Image, resample
@@ -27,16 +25,6 @@ print((times[-1] - times[1]) / (len(times) - 2))
 """
 
 
-def timed(command: Sequence[str | Path]) -> Row:
-    """Wall-clock seconds and peak memory of one process."""
-    start = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise subprocess.CalledProcessError(status, command)
-    return {"seconds": time.perf_counter() - start, "peak_GiB": usage.ru_maxrss / 2**20}
-
-
 def speed(bench: Bench, tool: str) -> Iterator[Row]:
     """From the raw files to the written result; for our presets also each further pair in a Python process."""
     pairs, folder = [list(pairwise(manual_scans(bench.data)))[number] for number in TIMED_PAIRS], bench.work / "timed"
@@ -46,7 +34,7 @@ def speed(bench: Bench, tool: str) -> Iterator[Row]:
         command = [sys.executable, "-c", MANY_PAIRS, tool, folder / tool, *scans]
         further["further_pair_seconds"] = float(subprocess.check_output(command))
     for fixed, moving in pairs:
-        yield {"case": stem(fixed), **timed(bench.command(tool, fixed, moving, folder / tool)), **further}
+        yield {"case": stem(fixed), **timed(*bench.command(tool, fixed, moving, folder / tool)), **further}
 
 
 def large(bench: Bench, tool: str) -> Iterator[Row]:
@@ -57,5 +45,5 @@ def large(bench: Bench, tool: str) -> Iterator[Row]:
         grid = image.grid.around(image.grid.centre, (394, 466, 382), image.grid.affine[:3, :3] / 2)
         fine.append(bench.work / "inputs" / f"{stem(scan)}_fine.nii.gz")
         write_image(fine[-1], Image(resample(image, grid).round().short(), grid))
-    usual, big = (timed(bench.command(tool, *scans, bench.work / "timed" / tool)) for scans in (pair, fine))
+    usual, big = (timed(*bench.command(tool, *scans, bench.work / "timed" / tool)) for scans in (pair, fine))
     yield {"case": stem(pair[0]), **big, "times_1_mm": float(big["seconds"]) / float(usual["seconds"])}

@@ -1,11 +1,12 @@
 """Running our presets and the peers, each to an exported field."""
 
 import subprocess
-import sys
 import venv
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+
+from timing import ICNET
 
 from icnet_bundle import Registrar
 from icnet_bundle.geometry import Mapping
@@ -30,7 +31,7 @@ class Bench:
         if tool in PEERS:
             return [self.peer_python(), PEER_SCRIPT, "register", tool, fixed, moving, folder]
         options = ["--output", folder, "--preset", tool, "--overwrite"]
-        return [sys.executable, "-m", "icnet_bundle.cli", "register", fixed, moving, *options]
+        return [*ICNET, "register", fixed, moving, *options]
 
     def register(self, suite: str, tool: str, fixed: Path, moving: Path) -> Path:
         """The folder with a tool's `warp.nii.gz`. A peer's is kept for the next run; ours is always made anew."""

@@ -12,21 +12,12 @@ import statistics
 from functools import partial
 from pathlib import Path
 
+from scoring import dice
 from timing import ICNET, once, timed
+from tools import PEER_SCRIPT
 
-from icnet_bundle.geometry import Image
 from icnet_bundle.io import Case, list_dataset, read_labels, read_mapping, write_image
-from icnet_bundle.metrics import label_overlap
 from icnet_bundle.studies.fusion import vote
-
-PEER = Path(__file__).parents[1] / "benchmark" / "peer.py"
-# Of the MICCAI 2012 labels, those that the challenge did not score.
-UNSCORED = (0, 1, 15, 42, 43, 63, 64, 65, 66, 69, 74, 80, 126, 127)
-
-
-def dice(labels: Image, target: Case) -> float:
-    overlaps = label_overlap(labels.data, read_labels(target.labels).data, ignore=UNSCORED)
-    return statistics.mean(overlap.dice for overlap in overlaps.values())
 
 
 def with_icnet(target: Case, atlases: list[Case], folder: Path, options: list[str]) -> dict[str, float]:
@@ -36,12 +27,12 @@ def with_icnet(target: Case, atlases: list[Case], folder: Path, options: list[st
         for path in paths:
             (folder / part / path.name).symlink_to(path.resolve())
     cost = timed(*ICNET, "segment", target.image, "--atlases", folder, "--output", folder / "seg.nii.gz", *options)
-    return {"dice": dice(read_labels(folder / "seg.nii.gz"), target), **cost}
+    return {"dice": dice(read_labels(folder / "seg.nii.gz").data, read_labels(target.labels).data), **cost}
 
 
 def greedy_pair(peers: str, target: Case, atlas: Case, folder: Path) -> dict[str, float]:
-    cost = timed(peers, PEER, "register", "greedy", target.image, atlas.image, folder)
-    timed(peers, PEER, "export", "greedy", target.image, atlas.image, folder)
+    cost = timed(peers, PEER_SCRIPT, "register", "greedy", target.image, atlas.image, folder)
+    timed(peers, PEER_SCRIPT, "export", "greedy", target.image, atlas.image, folder)
     carried = read_mapping(folder / "warp.nii.gz").pull(read_labels(atlas.labels), nearest=True)
     write_image(folder / "labels.nii.gz", carried)
     for large in ("warp.nii.gz", "warped.nii.gz"):
@@ -54,10 +45,9 @@ def with_greedy(peers: str, target: Case, atlases: list[Case], work: Path) -> di
     for atlas in atlases:
         folder = work / f"{target.id}-{atlas.id}"
         costs.append(once(folder / "cost.json", partial(greedy_pair, peers, target, atlas, folder)))
-        carried.append(read_labels(folder / "labels.nii.gz"))
-    fused = Image(vote([labels.data for labels in carried]), carried[0].grid)
+        carried.append(read_labels(folder / "labels.nii.gz").data)
     return {
-        "dice": dice(fused, target),
+        "dice": dice(vote(carried), read_labels(target.labels).data),
         **{key: sum(cost[key] for cost in costs) for key in ("seconds", "cpu_seconds")},
     }
 
