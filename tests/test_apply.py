@@ -120,6 +120,30 @@ def test_points_go_the_way_of_the_image(result, tmp_path, inverse, source, desti
     assert (errors < [0.02, 0.02, 4]).all() and "1 points lie outside" in outcome.notes[0]
 
 
+def test_points_between_thick_slices_land_where_the_image_does(tmp_path):
+    thick = Grid.around(MOVING.centre, (40, 5, 40), np.diag([2, 30, 2.0]))
+    spots = FIXED.centre + np.random.default_rng(0).uniform(-15, 15, (200, 3))
+    stored = io.read_mapping(make_result(tmp_path, thick) / "inverse_warp.nii.gz").map_points(to_moving(spots))
+    io.write_points(tmp_path / "in.csv", io.Points(to_moving(spots)))
+    apply(tmp_path, tmp_path / "out.csv", points=tmp_path / "in.csv")
+    landed, missed = io.read_points(tmp_path / "out.csv").positions, np.linalg.norm(stored - spots, axis=1) > 0.77
+    assert missed.any() and np.abs(landed - spots)[missed].max() < 0.02
+    assert np.linalg.norm(landed - spots, axis=1).max() < 0.77
+
+
+def test_a_series_in_memory_keeps_its_repetition_time(result, tmp_path):
+    series = nib.Nifti1Image(world(MOVING), MOVING.affine)
+    series.header["pixdim"][4] = 2.5
+    apply(result, tmp_path / "out.nii", image=series)
+    assert nib.load(tmp_path / "out.nii").header["pixdim"][4] == 2.5
+
+
+def test_an_unplaced_point_of_slicers_table_is_refused(result, tmp_path):
+    (tmp_path / "in.csv").write_text("label,l,p,s,defined\nAC,1,2,3,1\nPC,0,0,0,0\n")
+    with pytest.raises(InputError, match="line 3: the point has not been placed"):
+        apply(result, tmp_path / "out.csv", points=tmp_path / "in.csv")
+
+
 @pytest.mark.parametrize("inverse", [False, True])
 def test_the_jacobian_is_moving_volume_over_fixed(result, tmp_path, inverse):
     def jacobian(**options):

@@ -163,6 +163,34 @@ def test_a_batch_takes_a_file_for_each_scan(capsys):
     assert icnet("apply out --labels atlas.nii.gz --output moved") == 2 and "--inverse" in capsys.readouterr().err
 
 
+def add_person(name, number):
+    Path(f"study/{name}").mkdir(parents=True)
+    shutil.copy(f"atlases/images/{number}.nii.gz", f"study/{name}/t1.nii.gz")
+    shutil.copy(f"atlases/labels/{number}.nii.gz", f"study/{name}/t1_seg.nii.gz")
+
+
+def test_people_whose_files_share_a_name_keep_their_own_results_and_labels(registered, capsys):
+    line = "batch template.nii.gz 'study/*/t1.nii.gz' --output out"
+    add_person("first", 0)
+    assert icnet(line) == 0
+    shutil.move("study/first", "first")
+    add_person("second", 1)
+    assert icnet(line) == 0 and "not among the latest inputs" in capsys.readouterr().err
+    shutil.move("first", "study/renamed")
+    assert icnet(line) == 0 and registered == ["t1", "second_t1"]
+    assert icnet("apply out --labels 'study/*/t1_seg.nii.gz' --output moved") == 0
+    assert [agrees(file, "atlas.nii.gz") for file in Path("moved").iterdir()] == [True, True]
+    assert icnet("apply out --labels 'study/second/*_seg.nii.gz' --output one") == 2
+    assert [agrees(file, "atlas.nii.gz") for file in Path("one").iterdir()] == [True]
+
+
+def test_a_rerun_that_forgets_the_masks_is_refused(capsys):
+    line = "batch template.nii.gz atlases/images/0.nii.gz --output out"
+    assert icnet(f"{line} --moving_mask atlases/labels") == 0
+    assert icnet(line) == 2 and "with a mask" in capsys.readouterr().err
+    assert icnet(f"{line} --overwrite") == 0 and io.read_report("out/0")["identity"]["moving_mask"] is None
+
+
 def test_torchrun_shares_a_batch():
     Path("atlases/images/00.nii").write_text("")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2"]
@@ -222,7 +250,44 @@ def test_refusals_are_one_line_and_come_first(line, message, capsys):
 def test_atlases_must_list_the_same_points(capsys):
     Path("atlases/landmarks/1.csv").write_text("name,x,y,z\nA,0,0,0\nB,0,0,0\nD,0,0,0\n")
     assert icnet("landmarks scan.nii.gz --atlases atlases --output out.csv") == 2
-    assert "(C, D)" in capsys.readouterr().err
+    assert "(c, d)" in capsys.readouterr().err
+
+
+def write_markups(names):
+    """The atlases' points A, B and C under other names, in Slicer's format with its running ids."""
+    for number, spelling in enumerate(names):
+        points = io.read_points(path := Path(f"atlases/landmarks/{number}.csv"))
+        labels = [spelling["ABC".index(name)] for name in points.names]
+        io.write_points(path.with_suffix(".fcsv"), io.Points(points.positions, (("label", labels),)))
+        path.unlink()
+
+
+def test_points_are_paired_by_name_in_any_case():
+    write_markups([["AC", "PC", "genu"], ["AC", "PC", "Genu"]])
+    assert icnet("landmarks scan.nii.gz --atlases atlases --output out.csv") == 0
+    np.testing.assert_allclose(io.read_points("out.csv").positions, SPOTS, atol=0.5)
+
+
+def test_running_ids_never_pair_points_whose_names_differ(capsys):
+    write_markups([["AC", "PC", "genu"], ["AC", "PC", "knee"]])
+    assert icnet("landmarks scan.nii.gz --atlases atlases --output out.csv") == 2
+    assert "(genu, knee)" in capsys.readouterr().err
+
+
+def test_any_column_of_text_names_points_and_an_atlass_own_columns_stay_behind():
+    for number, path in enumerate(sorted(Path("atlases/landmarks").iterdir())):
+        points = io.read_points(path)
+        columns = (("landmark", points.names), ("person", [f"p{number}"] * 3))
+        io.write_points(path, io.Points(points.positions, columns))
+    assert icnet("landmarks scan.nii.gz --atlases atlases --output out.tsv") == 0
+    assert Path("out.tsv").read_text().splitlines()[0] == "x\ty\tz\tlandmark\tspread_mm"
+    np.testing.assert_allclose(io.read_points("out.tsv").positions, SPOTS, atol=0.5)
+
+
+def test_atlas_points_outside_their_scan_are_refused(capsys):
+    Path("atlases/landmarks/1.csv").write_text("name,x,y,z\nA,900,0,0\nB,900,5,0\nC,900,9,0\n")
+    assert icnet("landmarks scan.nii.gz --atlases atlases --output out.csv") == 2
+    assert "no point lies in" in capsys.readouterr().err
 
 
 def test_help_needs_no_torch():

@@ -19,7 +19,8 @@ from icnet_bundle.io import (
     staged_result,
     write_json,
 )
-from icnet_bundle.io.batches import assign_ids
+from icnet_bundle.io.matching import match_files
+from icnet_bundle.io.scan_ids import assign_ids
 from icnet_bundle.io.scan_lists import ListedScan, list_scans
 
 
@@ -164,18 +165,47 @@ def test_ways_to_list_scans(tmp_path):
         names("*.mha")
 
 
-def test_ids_never_collide_and_stay_put(tmp_path):
-    def ids(names, earlier):
-        scans = [ListedScan(touch(tmp_path, name) / name) for name in names]
-        return {
-            name: str(scan.path) for name, scan in assign_ids(scans, touch(tmp_path / "out", "mine"), earlier).items()
-        }
+def ids_of(folder, scans, earlier=None):
+    """Each id's file. `earlier` names results by their files, whose text stands for their content."""
+    sources = {name: str(folder / file) for name, file in (earlier or {}).items()}
+    for name, file in (earlier or {}).items():
+        report = {"format_version": RESULT_FORMAT_VERSION, "identity": {"moving": file}, "status": "ok", "grids": {}}
+        write_json(folder / "out" / name / "report.json", report)
+    listed = [ListedScan(folder / file, *name) for file, *name in map(str.split, scans)]
+    assigned = assign_ids(listed, touch(folder / "out", "mine"), sources, Path.read_text)
+    return {name: str(scan.path.relative_to(folder)) for name, scan in assigned.items()}
 
-    assert list(ids(["a/t1.nii", "b/T1.nii", "c/mine.nii"], {})) == ["a_t1", "b_T1", "c_mine"]
-    assert list(ids(["a/x.nii", "a/x.mgz"], {})) == ["x", "x_2"]
-    first = ids(["b/t1.nii"], {})
-    assert list(ids(["a/t1.nii", "b/t1.nii"], first)) == ["a_t1", "t1"]
-    assert list(ids(["a/t1.nii"], first)) == ["a_t1"]
-    (tmp_path / "b/t1.nii").unlink()
-    assert list(ids(["moved/t1.nii"], first)) == ["t1"]
-    assert list(assign_ids([ListedScan(tmp_path / "a.nii", "../up")], tmp_path / "out", {})) == ["_._up"]
+
+def test_ids_never_collide(tmp_path):
+    assert list(ids_of(tmp_path, ["a/t1.nii", "b/T1.nii", "c/mine.nii"])) == ["a_t1", "b_T1", "c_mine"]
+    assert list(ids_of(tmp_path, ["a/x.nii", "a/x.mgz"])) == ["x", "x_2"]
+    assert list(ids_of(tmp_path, ["a.nii ../up"])) == ["_._up"]
+
+
+def test_an_id_stays_with_its_scan_wherever_that_moves(tmp_path):
+    earlier = {"t1": "b/t1.nii"}
+    touch(tmp_path, "a/t1.nii", "moved/t1.nii")
+    (tmp_path / "moved/t1.nii").write_text("b/t1.nii")
+    assert list(ids_of(tmp_path, ["a/t1.nii", "b/t1.nii"], earlier)) == ["a_t1", "t1"]
+    assert list(ids_of(tmp_path, ["a/t1.nii"], earlier)) == ["a_t1"]
+    assert list(ids_of(tmp_path, ["a/t1.nii", "moved/t1.nii"], earlier)) == ["a_t1", "t1"]
+
+
+def test_ids_that_are_corrected_in_a_list_win(tmp_path):
+    swapped = ids_of(tmp_path, ["a.nii p2", "b.nii p1"], {"p1": "a.nii", "p2": "b.nii"})
+    assert swapped == {"p2": "a.nii", "p1": "b.nii"}
+
+
+def test_a_scan_listed_twice_under_other_ids_is_refused(tmp_path):
+    (tmp_path / "list.csv").write_text("id,image\np1,a.nii\np2,a.nii\n")
+    with pytest.raises(InputError, match="another id or mask"):
+        list_scans([tmp_path / "list.csv"], tmp_path / "out")
+
+
+@pytest.mark.parametrize("root", ["study", "derived/labels"])
+def test_files_of_one_name_go_to_the_scan_in_their_own_folder(root):
+    scans = {"t1": Path("study/a/t1.nii"), "b_t1": Path("study/b/t1.nii"), "p3": Path("study/c/third.nii")}
+    files = [Path(root, name) for name in ("b/t1_seg.nii", "stranger/t1_seg.nii", "a/t1_seg.nii", "third_seg.nii")]
+    assert match_files(files, scans) == ({"b_t1": files[0], "t1": files[2], "p3": files[3]}, [files[1]])
+    with pytest.raises(InputError, match="fits both"):
+        match_files(files[:2], scans)

@@ -71,6 +71,11 @@ class Grid:
         """Whether the same index means the same place on both grids."""
         return self.shape == other.shape and bool(np.abs(self.corners - other.corners).max() <= tolerance_mm)
 
+    def has_voxels_of(self, other: "Grid") -> bool:
+        """Whether both grids have the same voxels, in any axis order."""
+        gaps = np.linalg.norm(self.corners[:, None] - other.corners, axis=-1).min(1)
+        return sorted(self.shape) == sorted(other.shape) and bool(gaps.max() < 0.25 * self.spacing.min())
+
     def moved(self, matrix: np.ndarray) -> "Grid":
         """The same voxels, carried through a world-to-world matrix."""
         return Grid(self.shape, matrix @ self.affine)

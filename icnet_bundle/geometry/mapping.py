@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .fields import determinant_in_slabs
 from .grid import Grid, Image, apply_matrix, lattice
+from .inversion import solve
 from .precision import full_precision
 from .resampling import pull
 from .sampling import Interpolator
@@ -67,6 +68,20 @@ class Mapping:
             excess = voxels - voxels.clamp(min=0).minimum(voxels.new_tensor(self.grid.shape)[:, None] - 1)
             mapped += voxels.new_tensor(((beyond - np.eye(4)) @ self.grid.affine)[:3, :3]) @ excess
         return mapped.T.cpu().numpy()
+
+    @full_precision()
+    def unmap_points(self, points: np.ndarray, guess: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        """The points that `map_points` takes to `points`, from a `guess`. `matrix` is the mapping's linear part."""
+        to_voxel, device = self.grid.to_voxel, self.displacement.device
+        back = to_voxel @ np.linalg.inv(matrix)
+        field = lattice(back @ self.grid.affine - np.eye(4), self.grid.shape, device)
+        field.view(3, -1).addmm_(field.new_tensor(back[:3, :3]), self.displacement.flatten(1))
+        targets, start = (
+            apply_matrix(into, torch.as_tensor(world.T, device=device)).float()
+            for into, world in ((back, points), (to_voxel, guess))
+        )
+        solved = solve(Interpolator(field), targets, start, near=1e-3)
+        return apply_matrix(self.grid.affine, solved.double()).T.cpu().numpy()
 
     @full_precision()
     def jacobian_determinant(self) -> Tensor:

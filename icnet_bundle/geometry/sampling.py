@@ -1,10 +1,11 @@
 """Reading a volume between its voxels."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .grid import slabs
+from .grid import Grid, apply_matrix, slabs
 
 GATHER_ROWS = 64
 
@@ -112,3 +113,8 @@ def within(voxels: Tensor, shape: tuple[int, ...]) -> Tensor:
     for along, n in zip(voxels, shape, strict=True):
         result.mul_(torch.ge(along, -0.5, out=passed)).mul_(torch.lt(along, n - 0.5, out=passed))
     return result
+
+
+def count_outside(points: np.ndarray, grid: Grid) -> int:
+    """How many of the points (N, 3), in RAS mm, fall in none of a grid's voxels."""
+    return len(points) - int(within(apply_matrix(grid.to_voxel, torch.from_numpy(points.T)), grid.shape).sum())

@@ -2,23 +2,17 @@
 
 import os
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from .datasets import stem_of
 from .files import read_json, reading, write_json
-from .results import RESULT_FILES
-from .scan_lists import ListedScan
+from .results import stored_identity
 
 BATCH_FORMAT_VERSION = 1
 MANIFEST, SUMMARY, PAGE, RECORDS = "batch.json", "summary.csv", "index.html", ".icnet-records"
 UNSAFE_IN_NAMES = re.compile(r'[<>:"/\\|?*\x00-\x1f]|^\.|[. ]$')
-LONGEST_ID_BYTES = 150
 
 
 @dataclass(frozen=True)
@@ -46,6 +40,21 @@ class Manifest:
             if any(not name or UNSAFE_IN_NAMES.search(name) for name in [*manifest.scans, *manifest.sources]):
                 raise InputError(f"{folder / MANIFEST}: has a scan id that is not a plain folder name")
             return manifest
+
+    @property
+    def paths(self) -> dict[str, Path]:
+        """The latest run's scans, by id."""
+        return {scan: Path(self.sources[scan]) for scan in self.scans}
+
+    def notes(self, folder: Path) -> list[str]:
+        """Says so if the folder holds results of earlier runs that the latest one left out."""
+        others = [scan for scan in sorted(self.sources.keys() - self.scans) if stored_identity(folder / scan)]
+        if not others:
+            return []
+        return [
+            f"{folder}: also holds results for {len(others)} scans, such as {others[0]}, that were not among the "
+            "latest inputs; to include them, run the batch with all its inputs"
+        ]
 
     def write(self, folder: Path) -> None:
         write_json(folder / MANIFEST, {"format_version": BATCH_FORMAT_VERSION, **asdict(self)})
@@ -78,45 +87,3 @@ class Record:
 
 def is_batch(folder: Path) -> bool:
     return os.path.exists(folder / MANIFEST)
-
-
-def assign_ids(scans: list[ListedScan], folder: Path, earlier: dict[str, str]) -> dict[str, ListedScan]:
-    """Names each scan's result folder after its file, and after as many parent folders as tell equal names apart.
-
-    A scan keeps the id that it had in `earlier` (id to path). A scan that has moved finds its old id again.
-    """
-    known = {path: name for name, path in earlier.items()}
-    listed = {str(scan.path) for scan in scans}
-    present = {_folded(entry.name) for entry in folder.iterdir()} if folder.is_dir() else set()
-    vacated = {_folded(name) for name, path in earlier.items() if path not in listed and not os.path.lexists(path)}
-    taken = (present | set(map(_folded, [*earlier, *RESULT_FILES, MANIFEST, SUMMARY, PAGE]))) - vacated
-    wanted = Counter(_folded(name) for scan in scans for name in _candidates(scan))
-    named = {}
-    for scan in scans:
-        name = known.get(str(scan.path))
-        if name is None:
-            choices = _candidates(scan)
-            unique = [choice for choice in choices if wanted[_folded(choice)] == 1]
-            name = next(choice for choice in _then_numbered(unique, choices[0]) if _folded(choice) not in taken)
-        taken.add(_folded(name))
-        named[name] = scan
-    return named
-
-
-def _candidates(scan: ListedScan) -> list[str]:
-    parts = [*scan.path.parts[1:-1], stem_of(scan.path)]
-    from_path = ["_".join(parts[-count:]) for count in range(1, len(parts) + 1)]
-    names = [scan.id, f"{scan.id}_{parts[-1]}"] if scan.id else from_path
-    shortened = (name.encode(errors="replace")[-LONGEST_ID_BYTES:].decode(errors="ignore") for name in names)
-    return [UNSAFE_IN_NAMES.sub("_", name) or "scan" for name in shortened]
-
-
-def _then_numbered(names: list[str], base: str) -> Iterator[str]:
-    yield from names
-    yield base
-    yield from (f"{base}_{number}" for number in range(2, 1 << 31))
-
-
-def _folded(name: str) -> str:
-    """Names that differ only in case or in how an accent is encoded are one folder on macOS."""
-    return unicodedata.normalize("NFC", name).casefold()

@@ -182,6 +182,12 @@ def without_shear(image: Image, extend: bool = False) -> Image:
     return replace(image, data=resample(image, grid, nearest=nearest, extend=extend), grid=grid)
 
 
+def shear_notes(image: Image) -> list[str]:
+    """What to tell a user whose outputs cannot lie on this image's own grid."""
+    sheared = image.grid.without_shear() is not image.grid
+    return [f"{image.name}: is sheared; outputs lie on the nearest grid with perpendicular axes"] * sheared
+
+
 def check_image_ending(path: Path) -> None:
     if not path.name.lower().endswith(WRITABLE_ENDINGS):
         raise InputError(f"{path}: an output image must end in {', '.join(WRITABLE_ENDINGS)}")

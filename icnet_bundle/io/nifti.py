@@ -63,11 +63,16 @@ def open_nibabel_file(path: Path, name: str) -> Volume:
 
     shape = tuple(map(int, header.get_data_shape()))
     if kind is nib.MGHImage:
-        return Volume(name, shape, header.get_affine().astype(float), load, (), float(header["tr"]) / 1000)
+        return Volume(name, shape, header.get_affine().astype(float), load, (), _seconds_per_frame(header))
     with reading(name):
         affine, notes = _choose_form(header, shape, name)
-    seconds = float(header["pixdim"][4]) * SECONDS_PER_UNIT.get(int(header["xyzt_units"]) & 56, 1.0)
-    return Volume(name, shape, _in_mm(affine, header), load, notes, seconds)
+    return Volume(name, shape, _in_mm(affine, header), load, notes, _seconds_per_frame(header))
+
+
+def _seconds_per_frame(header: Any) -> float:
+    if isinstance(header, nib.Nifti1Header):
+        return float(header["pixdim"][4]) * SECONDS_PER_UNIT.get(int(header["xyzt_units"]) & 56, 1.0)
+    return float(header["tr"]) / 1000 if isinstance(header, nib.freesurfer.mghformat.MGHHeader) else 0.0
 
 
 def _read_values(stream: Any, header: Any, path: Path) -> np.ndarray:
@@ -103,7 +108,9 @@ def open_nibabel_image(image: Any) -> Volume:
         with reading(name):
             return np.asanyarray(image.dataobj)
 
-    return Volume(name, tuple(map(int, image.shape)), np.asarray(affine, float), load, notes)
+    return Volume(
+        name, tuple(map(int, image.shape)), np.asarray(affine, float), load, notes, _seconds_per_frame(header)
+    )
 
 
 def _choose_form(header: Any, shape: tuple[int, ...], name: str) -> tuple[np.ndarray, tuple[str, ...]]:

@@ -15,7 +15,6 @@ from .tables import Table, column_key, parse_table, read_text, write_table
 from .volume import RAS_TO_LPS
 
 POINT_ENDINGS = (".csv", ".tsv", ".fcsv", ".mrk.json", ".json")
-WRITABLE_ENDINGS = (".csv", ".fcsv", ".json")
 AXES = ("x", "y", "z")
 NAME_COLUMNS = ("label", "name", "id")
 # Slicer before 4.11 wrote 0 and 1.
@@ -81,10 +80,18 @@ def _read_csv(path: Path) -> Points:
     text = read_text(path)
     for axes, system in ((AXES, "RAS"), ("ras", "RAS"), ("lps", "LPS")):
         if table := parse_table(text, str(path), [[axis] for axis in axes]):
+            if axes != AXES and (defined := table.find("defined")) is not None:
+                _check_placed(table, defined, unplaced=("0",))
             renamed = {table.index(axis): ours for axis, ours in zip(axes, AXES, strict=True) if axis != ours}
             points = _from_table(replace(table, header=[renamed.get(*column) for column in enumerate(table.header)]))
             return points.at(points.positions * SIGNS[system])
     raise InputError(f"{path}: has no header row with the columns x, y and z (in RAS mm)")
+
+
+def _check_placed(table: Table, column: int, unplaced: tuple[str, ...]) -> None:
+    for line, row in table.rows.items():
+        if row[column].strip() in unplaced:
+            raise InputError(f"{table.name}: line {line}: the point has not been placed; place or delete it in Slicer")
 
 
 def _from_table(table: Table) -> Points:
@@ -109,9 +116,7 @@ def _read_fcsv(path: Path) -> Points:
     if table is None:
         raise InputError(f"{path}: has no line '# columns = ...' with x, y and z")
     if len(table.header) > len(FCSV_DEFAULTS):
-        for line, row in table.rows.items():
-            if row[len(FCSV_DEFAULTS)] in ("0", "3"):
-                raise InputError(f"{path}: line {line}: the point has not been placed; place or delete it in Slicer")
+        _check_placed(table, len(FCSV_DEFAULTS), unplaced=("0", "3"))
     points = _from_table(table)
     named = tuple((title, cells) for title, cells in points.columns if title)
     return Points(points.positions * _signs(system[1] if system else "missing", path), named, points.name)
@@ -147,15 +152,15 @@ def _read_markups(path: Path) -> Points:
 
 
 def check_points_ending(path: Path) -> None:
-    if not path.name.lower().endswith(WRITABLE_ENDINGS):
-        raise InputError(f"{path}: an output point list must end in .csv, .fcsv or .mrk.json")
+    if not path.name.lower().endswith(POINT_ENDINGS):
+        raise InputError(f"{path}: an output point list must end in .csv, .tsv, .fcsv or .mrk.json")
 
 
 def write_points(path: PathLike, points: Points) -> None:
-    """Writes CSV in RAS mm, `.fcsv` or `.mrk.json`, by the path's ending."""
+    """Writes CSV or TSV in RAS mm, `.fcsv` or `.mrk.json`, by the path's ending."""
     path = as_path(path)
     check_points_ending(path)
-    {".csv": _write_csv, ".fcsv": _write_fcsv, ".json": _write_markups}[path.suffix.lower()](path, points)
+    {".fcsv": _write_fcsv, ".json": _write_markups}.get(path.suffix.lower(), _write_csv)(path, points)
 
 
 def _coordinate_cells(positions: np.ndarray) -> dict[str, list[str]]:

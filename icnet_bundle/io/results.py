@@ -41,12 +41,17 @@ def read_report(folder: PathLike) -> dict[str, Any]:
     return report
 
 
+def stored_identity(folder: Path) -> dict[str, Any]:
+    """The inputs and settings of the folder's result. Empty if it holds none."""
+    try:
+        return dict(read_report(folder)["identity"])
+    except InputError:
+        return {}
+
+
 def holds_result(folder: Path, identity: dict[str, Any]) -> bool:
     """Whether the folder's report is of exactly these inputs and settings."""
-    try:
-        return bool(read_report(folder)["identity"] == json.loads(json.dumps(identity)))
-    except InputError:
-        return False
+    return bool(stored := stored_identity(folder)) and stored == json.loads(json.dumps(identity))
 
 
 def check_result_folder(

@@ -43,7 +43,9 @@ def list_scans(inputs: Iterable[PathLike], outside: Path) -> list[ListedScan]:
                 f"{source}: holds no scans; to search below a folder, give a glob such as 'DIR/**/*.nii.gz'"
             )
         for scan in found:
-            scans.setdefault(scan.path, scan)
+            first = scans.setdefault(scan.path, scan)
+            if first != scan and scan != ListedScan(scan.path):
+                raise InputError(f"{source}: lists {scan.path} again, with another id or mask")
     if not scans:
         raise InputError("no scans were given")
     return list(scans.values())
@@ -53,7 +55,10 @@ def list_collection(source: PathLike, endings: tuple[str, ...]) -> list[Path] | 
     """The files with these endings in a folder or glob, or None if the source is a single image or file."""
     path = as_path(source)
     if path.is_dir():
-        return list_files(path, endings) or None
+        files = list_files(path, endings)
+        if not files and not _is_scan(path):
+            raise InputError(f"{source}: holds no such files; to search below a folder, give a glob with **")
+        return files or None
     if not os.path.lexists(path) and glob.escape(str(path)) != str(path):
         if not (files := [file for file in _expand(path) if file.name.lower().endswith(endings)]):
             raise InputError(f"{source}: matches no files")

@@ -93,9 +93,10 @@ def parse_table(text: str, name: str, required: Sequence[Collection[str]]) -> Ta
 
 
 def write_table(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Writes a CSV file. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Writes CSV, with tabs for `.tsv`. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    delimiter = "\t" if as_path(path).suffix.lower() == ".tsv" else ","
     with atomic_file(path) as partial, partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
-        csv.writer(file).writerows([_guarded(cell) for cell in row] for row in (header, *rows))
+        csv.writer(file, delimiter=delimiter).writerows([_guarded(cell) for cell in row] for row in (header, *rows))
 
 
 def _guarded(cell: object) -> object:

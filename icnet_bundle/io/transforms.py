@@ -34,7 +34,7 @@ def read_mapping(path: PathLike, *, transposed: bool = False) -> Mapping:
         raise InputError(f"{volume.name}: is not an ITK displacement field (it is {volume.size_text})")
     values = load_frames(volume)
     if transposed:
-        displacement = torch.from_numpy(np.require(values.swapaxes(1, 3), np.float32, "CW"))
+        displacement = torch.from_numpy(np.require(values.swapaxes(1, 3), np.float32, ["C", "W"]))
     else:
         displacement = to_tensor(values, np.float32)
     if not displacement.sum().isfinite():

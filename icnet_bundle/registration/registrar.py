@@ -12,6 +12,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..geometry.precision import full_precision
 from ..io import ImageSource, check_result_folder
+from ..io.images import shear_notes
 from ..process import keep_freed_memory
 from .affine import align_scans
 from .export import field_on
@@ -124,9 +125,7 @@ class Registrar:
 
     def _notes(self, images: dict[str, Any]) -> list[str]:
         notes = [note for image in images.values() if image for note in image.notes]
-        for image in (images["fixed"], images["moving"]):
-            if image.grid.without_shear() is not image.grid:
-                notes.append(f"{image.name}: is sheared; outputs lie on the nearest grid with perpendicular axes")
+        notes += [*shear_notes(images["fixed"]), *shear_notes(images["moving"])]
         if self.preset != "default" and self.transform == "deformable" and not self.model.settings.refine:
             notes.append(f"the model {self.model.name} takes no refinement, so the preset has no effect")
         return notes

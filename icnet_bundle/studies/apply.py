@@ -10,12 +10,11 @@ import torch
 from numpy.typing import DTypeLike
 
 from ..errors import InputError
-from ..geometry import Grid, Image, Mapping, apply_matrix
+from ..geometry import Grid, Image, Mapping
 from ..geometry.grid import lattice
-from ..geometry.sampling import within
+from ..geometry.sampling import count_outside, within
 from ..io import RESULT_FILES, ImageSource, check_output, read_affine, read_mapping, read_points, read_report
 from ..io.batches import Manifest, Record, is_batch
-from ..io.datasets import match_by_name, stem_of
 from ..io.files import PathLike, as_path, check_writable, reading
 from ..io.images import (
     IMAGE_ENDINGS,
@@ -27,6 +26,7 @@ from ..io.images import (
     storage_type,
     write_frames,
 )
+from ..io.matching import is_named_like, match_files, stem_of
 from ..io.points import POINT_ENDINGS, check_points_ending, write_points
 from ..io.scan_lists import list_collection
 from .outcome import Outcome, progress, worst_status
@@ -152,18 +152,12 @@ def _carry_volume(result: StoredResult, source: ImageSource, output: Path, reque
 
 def _check_direction(result: StoredResult, grid: Grid, name: str) -> None:
     grid, source = grid.without_shear(), result.grid(result.source)
-    if _same_voxels(grid, source):
+    if grid.has_voxels_of(source):
         return
-    if _same_voxels(grid, result.grid(result.destination)):
+    if grid.has_voxels_of(result.grid(result.destination)):
         raise InputError(f"{name}: lies on the {result.destination} grid, not the {result.source} one; {result.hint}")
     if not _reaches(grid, source) and not _reaches(source, grid):
         raise InputError(f"{name}: lies wholly outside the {result.source} image; {result.hint}")
-
-
-def _same_voxels(a: Grid, b: Grid) -> bool:
-    """Whether two grids have the same voxels, in any axis order."""
-    gaps = np.linalg.norm(a.corners[:, None] - b.corners, axis=-1).min(1)
-    return sorted(a.shape) == sorted(b.shape) and bool(gaps.max() < 0.25 * a.spacing.min())
 
 
 def _reaches(a: Grid, b: Grid, samples: int = 9) -> bool:
@@ -174,14 +168,26 @@ def _reaches(a: Grid, b: Grid, samples: int = 9) -> bool:
 
 def _carry_points(result: StoredResult, source: str, output: Path, force: bool) -> list[str]:
     points, grid = read_points(source), result.grid(result.source)
-    outside = int((1 - within(apply_matrix(grid.to_voxel, torch.from_numpy(points.positions.T)), grid.shape)).sum())
+    outside = count_outside(points.positions, grid)
     if outside == len(points.positions) and not force:
         raise InputError(f"{source}: no point lies in the {result.source} image, in RAS mm; {result.hint}")
     moved = result.mapping(result.source).map_points(points.positions, beyond=result.affine(result.source))
+    if not result.inverse:
+        moved = _corrected(result, points.positions, moved)
     write_points(output, points.at(moved))
     return (
         [f"{source}: {outside} points lie outside the {result.source} image and follow the affine"] if outside else []
     )
+
+
+def _corrected(result: StoredResult, points: np.ndarray, landed: np.ndarray) -> np.ndarray:
+    """Between coarse voxels, the stored inverse can miss where the image lands by millimetres.
+
+    Where it is within half of the finest voxel it stands, so that other programs give the same points.
+    """
+    exact = result.mapping("fixed").unmap_points(points, landed, result.affine("fixed"))
+    tolerance = min(result.grid(side).spacing.min() for side in ("fixed", "moving")) / 2
+    return np.where(np.linalg.norm(exact - landed, axis=1, keepdims=True) > tolerance, exact, landed)
 
 
 def _write_jacobian(result: StoredResult, output: Path, request: _Request) -> list[str]:
@@ -220,7 +226,7 @@ def _apply_to_batch(folder: Path, source: ImageSource | None, output: Path, requ
         files,
         worst_status(outcome.status for outcome in outcomes),
         list(dict.fromkeys(reason for outcome in outcomes for reason in outcome.reasons)),
-        list(dict.fromkeys(note for outcome in outcomes for note in outcome.notes)),
+        list(dict.fromkeys(note for outcome in outcomes for note in outcome.notes)) + manifest.notes(folder),
     )
 
 
@@ -230,7 +236,7 @@ def _sources_by_scan(
     if isinstance(source, str | Path):
         files = list_collection(source, POINT_ENDINGS if request.kind == "points" else IMAGE_ENDINGS)
         if files is not None:
-            return dict(match_by_name(files, manifest.scans)[0])
+            return dict(match_files(files, manifest.paths)[0])
     if source is not None and not request.inverse and not request.force:
         raise InputError(
             f"{source if isinstance(source, str | Path) else 'the image'}: one file cannot lie in every scan's space; "
@@ -249,5 +255,4 @@ def _output_name(scan: str, source: ImageSource | None, request: _Request) -> st
     stem, ending = stem_of(path), ".nii.gz"
     if request.kind == "points":
         ending = {".fcsv": ".fcsv", ".json": ".mrk.json"}.get(path.suffix.lower(), ".csv")
-    is_scans_own = bool(match_by_name([path], [scan])[0])
-    return f"{stem}_warped{ending}" if is_scans_own else f"{scan}_{stem}{ending}"
+    return f"{stem}_warped{ending}" if is_named_like(path, scan) else f"{scan}_{stem}{ending}"

@@ -24,7 +24,7 @@ class Panel(Generic[Opinion]):
         if not self.atlases:
             raise InputError(f"{atlases if cases is not atlases else 'atlases'}: no scan has a file in {part}/")
         for case, _ in self.atlases:
-            check_grids(case)
+            check_grids(case, any_order=True)
         self.notes = [f"{case.image}: has no {part} and is left out" for case in cases if not getattr(case, part)]
         self._trusted: list[Opinion] = []
         self._doubted: list[Opinion] = []

@@ -26,13 +26,15 @@ from ..io import (
     read_mask,
     read_report,
 )
-from ..io.batches import MANIFEST, PAGE, SUMMARY, Manifest, Record, assign_ids, is_batch
-from ..io.datasets import match_by_name
+from ..io.batches import MANIFEST, PAGE, SUMMARY, Manifest, Record, is_batch
 from ..io.files import PathLike, as_path, one_line
-from ..io.images import IMAGE_ENDINGS
-from ..io.results import holds_result
+from ..io.images import IMAGE_ENDINGS, shear_notes
+from ..io.matching import match_files
+from ..io.results import holds_result, stored_identity
+from ..io.scan_ids import assign_ids
 from ..io.scan_lists import ListedScan, list_collection, list_scans
 from ..registration import Model, Registrar
+from ..registration.inputs import fingerprint
 from .batch_report import measures_of, write_overview
 from .outcome import Outcome, progress, worst_status
 from .pictures import Thumbnails
@@ -77,7 +79,9 @@ def batch(
         registrar = Registrar(preset=preset, transform=transform, model=model, device=device or str(default_device()))
         identity = json.loads(json.dumps(registrar.identity(template, template, mask)))
         earlier = _earlier_sources(folder, identity, overwrite)
-        scans = _with_masks(assign_ids(listed, folder, earlier), moving_mask)
+        scans = _with_masks(assign_ids(listed, folder, earlier, _content), moving_mask)
+        if not overwrite:
+            _check_masks_stay(scans, folder)
         sources = earlier | {name: str(scan.path) for name, scan in scans.items()}
         manifest = Manifest(template.name, identity, list(scans), sources)
         wait_for_all()
@@ -93,7 +97,7 @@ def batch(
             worker.attempt(name, scans[name])
             gc.collect(1)  # The collector counts objects, not bytes, and one cycle can hold whole volumes.
         wait_for_all()
-        return _outcome(write_overview(folder, manifest), folder) if rank() == 0 else Outcome("")
+        return _outcome(folder, manifest) if rank() == 0 else Outcome("")
 
 
 @contextmanager
@@ -118,6 +122,20 @@ def _earlier_sources(folder: Path, identity: dict, overwrite: bool) -> dict[str,
     return earlier.sources
 
 
+def _content(scan: Path) -> str | None:
+    """None for a scan that cannot be read. It fails later, under its own name."""
+    try:
+        return fingerprint(read_image(scan))
+    except InputError:
+        return None
+
+
+def _check_masks_stay(scans: dict[str, ListedScan], folder: Path) -> None:
+    for name, scan in scans.items():
+        if scan.mask is None and stored_identity(folder / name).get("moving_mask"):
+            raise InputError(f"{folder / name}: was registered with a mask; give it again, or pass --overwrite")
+
+
 def _with_masks(scans: dict[str, ListedScan], masks: PathLike | None) -> dict[str, ListedScan]:
     """Gives a mask to each scan that has none from its list."""
     if masks is None:
@@ -125,7 +143,7 @@ def _with_masks(scans: dict[str, ListedScan], masks: PathLike | None) -> dict[st
     if (files := list_collection(masks, IMAGE_ENDINGS)) is None:
         read_grid(masks)
         matched = dict.fromkeys(scans, as_path(masks))
-    elif not (matched := match_by_name(files, list(scans))[0]):
+    elif not (matched := match_files(files, {name: scan.path for name, scan in scans.items()})[0]):
         raise InputError(f"{masks}: no mask is named like any scan")
     if missing := [name for name, scan in scans.items() if name not in matched and scan.mask is None]:
         raise InputError(
@@ -170,11 +188,12 @@ class _Worker:
         else:
             return
         report = read_report(output)
-        findings = report["status"], report["reasons"], list(pair[1].notes), measures_of(report)
+        findings = report["status"], report["reasons"], [*pair[1].notes, *shear_notes(pair[1])], measures_of(report)
         Record(name, *findings, self.thumbnails(warped), report["identity"]).write(self.folder, self.manifest)
 
 
-def _outcome(records: list[Record], folder: Path) -> Outcome:
+def _outcome(folder: Path, manifest: Manifest) -> Outcome:
+    records = write_overview(folder, manifest)
     counts = Counter(record.status for record in records)
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())
     reasons = [
@@ -182,7 +201,7 @@ def _outcome(records: list[Record], folder: Path) -> Outcome:
         for record in records
         if record.status != "ok"
     ]
-    notes = [note for record in records for note in record.notes]
+    notes = [note for record in records for note in record.notes] + manifest.notes(folder)
     files = [folder / SUMMARY, folder / PAGE]
     return Outcome(
         f"{len(records)} scans: {tally}\nLook at {folder / PAGE}", files, worst_status(counts), reasons, notes

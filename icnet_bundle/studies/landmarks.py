@@ -1,13 +1,16 @@
 """Landmarks from atlases, as in the ICNet paper: each atlas's points are carried to the scan and averaged."""
 
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
 from ..errors import InputError
-from ..io import ImageSource, Points, check_output, read_image, read_points, write_points
+from ..geometry.sampling import count_outside
+from ..io import ImageSource, Points, check_output, read_grid, read_image, read_points, write_points
 from ..io.files import PathLike
-from ..io.points import NAME_COLUMNS, check_points_ending
+from ..io.points import AXES, NAME_COLUMNS, check_points_ending
+from ..io.tables import NUMBER, column_key
 from ..registration import Model, Registrar
 from .atlases import Atlases, Panel
 from .fusion import average_points
@@ -33,6 +36,9 @@ def landmarks(
     output = check_output(output, [image, *panel.files])
     check_points_ending(output)
     marked = [read_points(path) for _, path in panel.atlases]
+    notes = [
+        note for (case, _), one in zip(panel.atlases, marked, strict=True) for note in _check_place(one, case.image)
+    ]
     positions = [_in_order_of(marked[0], points) for points in marked]
     target, registrar = read_image(image), Registrar(preset=preset, model=model, device=device)
     for (case, _), points in progress(list(zip(panel.atlases, positions, strict=True)), "atlas"):
@@ -40,22 +46,54 @@ def landmarks(
         result = registrar(case.image, target)
         panel.hear(case, result.forward.map_points(points, beyond=result.affine), result.status, result.reasons)
     mean, spread = average_points(panel.opinions)
-    if output.suffix.lower() == ".csv":
-        found = marked[0].at(mean).with_column("spread_mm", [f"{mm:.3f}" for mm in spread])
+    if output.suffix.lower() in (".csv", ".tsv"):
+        found = Points(mean, _shared_columns(marked)).with_column("spread_mm", [f"{mm:.3f}" for mm in spread])
     else:
         found = Points(mean, (("label", marked[0].names), ("description", [f"spread {mm:.2f} mm" for mm in spread])))
     write_points(output, found)
-    return panel.outcome([output], target.notes)
+    return panel.outcome([output], [*target.notes, *notes])
+
+
+def _check_place(points: Points, image: Path) -> list[str]:
+    outside = count_outside(points.positions, read_grid(image))
+    if outside == len(points.positions):
+        raise InputError(f"{points.name}: no point lies in {image.name}, in RAS mm")
+    return [f"{points.name}: {outside} points lie outside {image.name}"] if outside else []
+
+
+def _shared_columns(marked: list[Points]) -> tuple[tuple[str, list[str]], ...]:
+    """The first atlas's columns, less those that say something of that atlas alone."""
+
+    def is_shared(key: str) -> bool:
+        contents = {tuple(sorted(points.column(key) or ())) for points in marked}
+        return key in (*AXES, *NAME_COLUMNS) or len(contents) == 1
+
+    return tuple(column for column in marked[0].columns if is_shared(column_key(column[0])))
 
 
 def _in_order_of(first: Points, other: Points) -> np.ndarray:
     """`other`'s positions, under a naming that both files share, or in their own order if either names nothing."""
-    namings = [[cells for key in NAME_COLUMNS if (cells := points.column(key))] for points in (first, other)]
-    for wanted in namings[0]:
-        for names in namings[1]:
-            if len(set(names)) == len(names) and sorted(names) == sorted(wanted):
-                return other.positions[[names.index(name) for name in wanted]]
-    if len(other.positions) == len(first.positions) and (not all(namings) or other.names == first.names):
+    ours, theirs = _namings(first), _namings(other)
+    for (our_key, wanted), (their_key, names) in product(ours.items(), theirs.items()):
+        # Beside names that disagree, equal ids are only Slicer's running numbers.
+        overruled = our_key == their_key == "id" and min(len(ours), len(theirs)) > 1
+        if len(set(names)) == len(names) and sorted(names) == sorted(wanted) and not overruled:
+            return other.positions[[names.index(name) for name in wanted]]
+    same_names = any(names in theirs.values() for key, names in ours.items() if key != "id")
+    if len(other.positions) == len(first.positions) and (same_names or not ours or not theirs):
         return other.positions
-    odd = sorted(set(first.names) ^ set(other.names))
-    raise InputError(f"{other.name}: does not list the same points as {first.name} ({', '.join(odd[:5]) or 'repeats'})")
+    odd = sorted(set(next(iter(ours.values()), ())) ^ set(next(iter(theirs.values()), ())))
+    cause = ", ".join(odd[:5]) or "repeats, or another count"
+    raise InputError(f"{other.name}: does not list the same points as {first.name} ({cause})")
+
+
+def _namings(points: Points) -> dict[str, list[str]]:
+    """The columns that name the points, without case. Failing the usual ones, any text that tells them all apart."""
+    columns = {key: cells for key in NAME_COLUMNS if (cells := points.column(key))}
+    if columns.keys() <= {"id"}:
+        columns = {
+            title: cells
+            for title, cells in points.columns
+            if len(set(cells)) == len(cells) > 1 and not any(NUMBER.fullmatch(cell.strip()) for cell in cells)
+        } | columns
+    return {key: [cell.strip().casefold() for cell in cells] for key, cells in columns.items()}

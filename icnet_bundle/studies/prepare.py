@@ -24,8 +24,9 @@ from ..io import (
     write_points,
 )
 from ..io.bundle import PACKAGE
-from ..io.datasets import check_grids, digest, stem_of
+from ..io.datasets import check_grids, digest
 from ..io.files import PathLike, as_path, check_writable, writing
+from ..io.matching import stem_of
 from ..registration import Registrar, normalise
 from ..registration.intensity import zero_background
 from .outcome import Outcome, progress

@@ -10,9 +10,10 @@ from ..errors import InputError
 from ..geometry import Grid, Image, Mapping
 from ..geometry.grid import bounding_box
 from ..io import ImageSource, atomic_file, check_output, read_image, read_labels, write_image, write_table
-from ..io.datasets import read_label_names, stem_of
+from ..io.datasets import read_label_names
 from ..io.files import PathLike
-from ..io.images import check_image_ending, without_shear
+from ..io.images import check_image_ending, shear_notes, without_shear
+from ..io.matching import stem_of
 from ..registration import Model, Registrar
 from ..registration.intensity import normalise, zero_background
 from ..registration.similarity import local_correlation
@@ -79,7 +80,7 @@ def segment(
     with atomic_file(files[2]) as partial:
         picture.save(partial)
     write_image(files[0], fused)
-    return panel.outcome(files, target.notes)
+    return panel.outcome(files, [*target.notes, *shear_notes(target)])
 
 
 def _tissue(image: Image) -> Image:

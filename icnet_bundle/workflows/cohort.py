@@ -12,8 +12,9 @@ from monai.data import load_decathlon_datalist
 from ..errors import InputError
 from ..io import Case, list_dataset, read_json
 from ..io.bundle import find_template
-from ..io.datasets import check_grids, digest, stem_of
+from ..io.datasets import check_grids, digest
 from ..io.files import PathLike, reading
+from ..io.matching import stem_of
 from ..io.tables import parse_table, read_text
 from .config import path_setting, whole_number
 
