@@ -1,4 +1,4 @@
-"""One process, or several under `torchrun`. Every function here works alike in both cases."""
+"""Devices, and one process or several under `torchrun`. Every function here works alike in both cases."""
 
 import os
 from datetime import timedelta
@@ -7,6 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 from torch import distributed as dist
+
+from .errors import InputError
 
 T = TypeVar("T")
 
@@ -18,10 +20,21 @@ def default_device() -> torch.device:
     return torch.device("cpu")
 
 
+def usable_device(name: str | torch.device | None) -> torch.device:
+    """The named device if it works here; for None, CUDA if there is one."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.zeros(1, dtype=torch.float64, device=name).item()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InputError(f"device {name}: can't be used here ({str(error).splitlines()[0][:120]})") from error
+    return torch.device(name)
+
+
 def join_processes(device: torch.device | str, seed: int = 0) -> None:
     """Connects to the other processes, and seeds all alike so that they build the same random weights."""
     torch.manual_seed(seed)
-    device = torch.device(device)
+    device = usable_device(device)
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     if dist.is_torchelastic_launched() and not dist.is_initialized():

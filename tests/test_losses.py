@@ -196,3 +196,7 @@ def test_wrong_arguments_are_named():
         AntiFoldingLoss()(torch.zeros(1, 6, *SHAPE))
     with pytest.raises(ValueError, match="shapes differ"):
         SquaredDifferenceLoss()(torch.zeros(2, 1, *SHAPE), torch.zeros(1, 1, *SHAPE))
+
+
+def test_false_as_a_command_line_hands_it_over_switches_an_option_off():
+    assert not RegistrationLoss(both_ways="false").both_ways and not LocalCorrelationLoss(signed="false").signed

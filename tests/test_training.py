@@ -34,6 +34,8 @@ from icnet_bundle.io import Case, bundle_file, read_image, read_labels, read_map
 from icnet_bundle.losses import SmoothnessLoss
 from icnet_bundle.metrics import label_overlap
 from icnet_bundle.registration import Model, ModelSettings, Registrar
+from icnet_bundle.workflows.cohort import load_cohort
+from icnet_bundle.workflows.evaluation import TrainedRun
 from icnet_bundle.workflows.evaluator import PairEvaluator
 from icnet_bundle.workflows.scoring import DiceHandler, JacobianHandler, LabelHandler, RoundTripHandler
 
@@ -237,6 +239,58 @@ def test_a_folder_with_a_run_of_other_data_or_settings_is_refused(dataset, tmp_p
     assert read_rows(output / "metrics.csv") != before
 
 
+def test_a_model_whose_run_was_tidied_up_is_not_replaced(dataset, tmp_path):
+    train_icnet(dataset, tmp_path, epochs=1)
+    for name in ("checkpoint.pt", "metrics.csv"):
+        (tmp_path / name).unlink()
+    with pytest.raises(InputError, match="has lost its checkpoint"):
+        train_icnet(dataset, tmp_path, epochs=1)
+
+
+def test_the_networks_own_folds_and_inverse_are_scored_before_the_pipeline_mends_them(dataset):
+    class Zigzag(torch.nn.Module):
+        def forward(self, pair):
+            fields = pair.new_zeros(len(pair), 6, *pair.shape[2:])
+            fields[:, 0] = 1.5 * torch.tensor([1.0, 0, -1, 0]).repeat(9)[: pair.shape[2], None, None]
+            return fields
+
+    model, cohort = Model(Zigzag(), ModelSettings(spacing=1, alignment="centres", refine=False)), load_cohort(dataset)
+    methods, handlers = {"zigzag": lambda: Registrar(model=model)}, [JacobianHandler(), RoundTripHandler()]
+    evaluator = PairEvaluator("cpu", cohort.pairs(cohort.cases), methods, val_handlers=handlers)
+    evaluator.run()
+    scores = evaluator.state.metrics
+    assert scores["folded_share"] == 0 and scores["network_folded_share"] == pytest.approx(0.25, abs=0.05)
+    assert scores["round_trip_mm"] < 0.1 and scores["network_round_trip_mm"] == pytest.approx(0.75, abs=0.1)
+
+
+def scored(run, dataset):
+    return {fixed.id for fixed, _ in TrainedRun(run).held_out_pairs(load_cohort(dataset))}
+
+
+def test_people_are_recognised_by_their_files_and_namesakes_are_left_out(dataset, run, tmp_path, caplog):
+    renamed = tmp_path / "renamed/images"
+    renamed.mkdir(parents=True)
+    for number in range(6):
+        shutil.copy(dataset / f"images/p{number}.nii.gz", renamed / f"q{number}.nii.gz")
+    assert scored(run, renamed.parent) == {"q4", "q5"}
+    other = write_dataset(tmp_path / "other", [*(f"spare{n}" for n in range(6)), *(f"p{n}" for n in range(8))], False)
+    for spare in other.glob("*/spare*"):
+        spare.unlink()
+    trained = {person for person, part in TrainedRun(run).record["split"].items() if part == "training"}
+    assert scored(run, other) == {f"p{n}" for n in range(8)} - trained and "a training person's name" in caplog.text
+    with pytest.raises(InputError, match="--test_last: is set by training"):
+        run_bundle("evaluate", output_dir=run, test_last=3)
+
+
+def test_whom_the_starting_weights_trained_on_is_not_scored(dataset, tmp_path):
+    data = shutil.copytree(dataset, tmp_path / "data")
+    for name, parts, start in (("first", PARTS, "scratch"), ("second", PARTS[::-1], str(tmp_path / "first"))):
+        (data / "participants.csv").write_text("id,split\n" + "".join(f"p{n},{s}\n" for n, s in enumerate(parts)))
+        train_icnet(data, tmp_path / name, epochs=1, start_from=start)
+    with pytest.raises(InputError, match="holds nobody"):
+        scored(tmp_path / "second", data)
+
+
 @pytest.mark.parametrize(
     ("overlays", "overrides", "message"),
     [
@@ -245,6 +299,10 @@ def test_a_folder_with_a_run_of_other_data_or_settings_is_refused(dataset, tmp_p
         ([], {"output_dir": "run#2"}, "--output_dir: MONAI turns # into ::"),
         ([], {"epochs": 0}, "--epochs: must be a whole number"),
         ([], {"learning_rate": -1}, "--learning_rate: must be a positive number"),
+        ([], {"clip": "none"}, "--clip: must be a number"),
+        ([], {"loss#smoothness_weight": (0, 5)}, "--loss#smoothness_weight: must be a number"),
+        ([], {"device": "gpu"}, "device gpu: can't be used"),
+        (["train_paper"], {"loss#inverse#form": "literal"}, "form must be one of"),
         ([], {"patch": 12}, "--patch: must be a multiple of 8"),
         ([], {"alignment": "brains"}, "alignment must be one of"),
         ([], {"output_dir": bundle_file("models"), "overwrite": True}, "holds a shipped model"),

@@ -64,6 +64,44 @@ def test_a_decathlon_list(dataset):
     assert cohort.cases[4].labels.samefile(dataset / "labels/p4.nii.gz")
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("Participants.CSV", "id,set\n" + "".join(f"p{n}.nii.gz,{'test' if n > 3 else 'train'}\n" for n in range(6))),
+        ("participants.tsv", "id\tsplit\n" + "".join(f"p{n}\t{'test' if n > 3 else 'train'}\n" for n in range(6))),
+        ("dataset.json", json.dumps({"training": [{"image": f"p{n}.nii"} for n in range(4)], "testing": ["p4", "p5"]})),
+    ],
+)
+def test_a_split_is_found_wherever_users_keep_it(dataset, name, text):
+    (dataset / "participants.csv").write_text("id,age,set\np0,31,pilot\n")
+    (dataset / name).write_text(text)
+    assert [case.id for case in load_cohort(dataset).part("test")] == ["p4", "p5"]
+
+
+def test_a_list_tells_freesurfers_scans_apart_by_their_folders(dataset):
+    for person in "ab":
+        (dataset / person / "mri").mkdir(parents=True)
+        shutil.copy(dataset / "images/p0.nii.gz", dataset / person / "mri/norm.nii.gz")
+    content = {"train": [{"image": "a/mri/norm.nii.gz"}], "val": [{"image": "b/mri/norm.nii.gz"}]}
+    (dataset / "list.json").write_text(json.dumps(content))
+    assert load_cohort(dataset / "list.json").split == {"a_mri_norm": "training", "b_mri_norm": "validation"}
+
+
+def test_labelled_scans_pair_with_each_other_and_a_lone_one_with_someone_held_out(dataset):
+    (dataset / "labels/p3.nii.gz").unlink()
+    cohort = load_cohort(dataset, test_last=1)
+    assert [(a.id, b.id) for a, b in cohort.pairs(cohort.cases[2:5])][:2] == [("p2", "p4"), ("p4", "p2")]
+    assert cohort.pairs(cohort.part("test"))[0][1] in cohort.part("validation")
+
+
+def test_bad_validation_labels_are_found_before_training(dataset):
+    cohort = load_cohort(dataset)
+    labels = read_labels(path := cohort.part("validation")[0].labels)
+    write_image(path, Image(labels.data / 7, labels.grid))
+    with pytest.raises(InputError, match="not a label map"):
+        cohort.validation_pairs(5)
+
+
 def test_data_that_cannot_be_trained_on_is_named(dataset, tmp_path):
     (tmp_path / "empty/images").mkdir(parents=True)
     with pytest.raises(InputError, match="holds no scans"):

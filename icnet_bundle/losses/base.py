@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from ..errors import InputError
+
 
 def one_of(name: str, value: str, *allowed: str) -> str:
     if value not in allowed:
-        raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+        raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
     return value
 
 

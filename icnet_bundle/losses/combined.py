@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..geometry import warp
+from ..options import switch
 from .base import precise
 from .labels import LabelLoss
 from .regularity import AntiFoldingLoss, InverseConsistencyLoss, SmoothnessLoss
@@ -46,7 +47,7 @@ class RegistrationLoss(nn.Module):
         self.inverse = inverse or InverseConsistencyLoss()
         self.folding = folding or AntiFoldingLoss()
         self.label = label or LabelLoss()
-        self.both_ways = both_ways
+        self.both_ways = switch("both_ways", both_ways)
 
     def forward(
         self, fields: Tensor, pair: Tensor, labels: Tensor | None = None, masks: Tensor | None = None

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..geometry import box_mean
+from ..options import switch
 from .base import ReducedLoss, alike
 
 
@@ -26,7 +27,7 @@ class LocalCorrelationLoss(ReducedLoss):
 
     def __init__(self, radius: int = 2, floor: float = 3e-4, signed: bool = True, reduction: str = "mean") -> None:
         super().__init__(reduction)
-        self.radius, self.floor, self.signed = radius, floor, signed
+        self.radius, self.floor, self.signed = radius, floor, switch("signed", signed)
 
     def forward(self, warped: Tensor, fixed: Tensor, mask: Tensor | None = None) -> Tensor:
         warped, fixed = alike(warped, fixed)

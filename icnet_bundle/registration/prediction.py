@@ -28,8 +28,11 @@ class Predictor:
 
     def __call__(
         self, pair: WorkingPair, field: Tensor | None = None, zoom: float = 1, mirrored: bool = False
-    ) -> Tensor:
-        """The forward field on the pair's grid, (3, X, Y, Z) in its voxels. Given a `field`, it improves on that."""
+    ) -> tuple[Tensor, Image]:
+        """The forward field on the pair's grid, (3, X, Y, Z) in its voxels, and both fields as the network gave them.
+
+        Given a `field`, it improves on that.
+        """
         fixed, moving = _completed(pair, field)
         coarse = pair.grid.with_spacing(self.settings.spacing / zoom)
         if self.settings.alignment == "brain":
@@ -38,13 +41,14 @@ class Predictor:
         if 1.2 < ratio < 1.7:  # too small a step for block averages
             both = gaussian_blur(both, 0.3 * ratio)
         inputs = normalise(resample(Image(both, pair.grid), coarse, average=True), self.settings.normalisation)
-        forward = self._infer(inputs[None], zoom)[0, :3].float()
+        output = self._infer(inputs[None], zoom)[0].float()
+        forward = output[:3]
         if mirrored:
             opinion = self._infer(inputs[None].flip(2), zoom)[0, :3].float().flip(1)
             opinion[0].neg_()
             forward = forward.lerp(opinion, 0.5)
         step = resample(Image(forward * ratio, coarse), pair.grid, extend=True)
-        return step if field is None else pair.composed(step, field)
+        return step if field is None else pair.composed(step, field), Image(output, coarse)
 
     def tiling(self) -> dict[str, Any]:
         """The settings in which a caller's inferer differs from the model's own."""

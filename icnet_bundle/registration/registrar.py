@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..distributed import usable_device
 from ..errors import InputError
+from ..geometry import Image
 from ..geometry.precision import full_precision
 from ..io import ImageSource, check_result_folder
 from ..io.images import shear_notes
@@ -120,8 +122,9 @@ class Registrar:
             linear, method = self.transform != "deformable", self.model.settings.alignment
             method = "affine" if linear and method != "brain" else method
             matrix = align_scans(fixed, moving, method, rigid=self.transform == "rigid", finest=linear)
-        field = None if linear else self._deform(fixed, moving, matrix, seconds)
-        return Result(fixed, moving, matrix, field, identity, sources, seconds, self.model.name, self._notes(images))
+        field, predicted = (None, None) if linear else self._deform(fixed, moving, matrix, seconds)
+        notes = self._notes(images)
+        return Result(fixed, moving, matrix, field, predicted, identity, sources, seconds, self.model.name, notes)
 
     def _notes(self, images: dict[str, Any]) -> list[str]:
         notes = [note for image in images.values() if image for note in image.notes]
@@ -141,7 +144,7 @@ class Registrar:
                 return key, replace(scan, image=image)
         return key, Scan.prepare(image, mask, settings.alignment == "brain", settings.spacing / 2)
 
-    def _deform(self, fixed: Scan, moving: Scan, matrix: np.ndarray, seconds: Stopwatch) -> Tensor:
+    def _deform(self, fixed: Scan, moving: Scan, matrix: np.ndarray, seconds: Stopwatch) -> tuple[Tensor, Image]:
         settings = self.model.settings
         preset = PRESETS[self.preset] if settings.refine else Preset()
         if settings.alignment != "brain":  # zooms and mirrors are only known to suit whole brains
@@ -152,15 +155,15 @@ class Registrar:
             if math.prod(grid.shape) > LARGEST_WORKING_GRID:
                 raise InputError(f"{fixed.image.name}: is too large for a model at {settings.spacing:g} mm; crop it")
             pair = WorkingPair(fixed, moving, matrix, grid)
-            field = self._predict(pair, None, preset.zooms[0], preset.mirrored)
+            field, predicted = self._predict(pair, None, preset.zooms[0], preset.mirrored)
             for zoom in preset.zooms[1:]:
-                field = self._predict(pair, field, zoom, preset.mirrored)
+                field, _ = self._predict(pair, field, zoom, preset.mirrored)
         with seconds("refine"):
             field = refine(pair, field, preset.steps, preset.step_mm)
             if min(fixed.masked_share, moving.masked_share) < 1:
                 field = carry_hidden_parts(pair, field)
         with seconds("unfold"):
-            return field_on(field, grid, fixed.image.grid.without_shear())
+            return field_on(field, grid, fixed.image.grid.without_shear()), predicted
 
 
 def register(
@@ -176,14 +179,3 @@ def register(
 ) -> Result:
     """Registers `moving` to `fixed`. See `Registrar` for the options, and `Result.save` for the files."""
     return Registrar(preset, transform, model, device)(fixed, moving, fixed_mask, moving_mask)
-
-
-def usable_device(name: str | torch.device | None) -> torch.device:
-    """The named device if it works here; for None, CUDA if there is one."""
-    if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        torch.zeros(1, dtype=torch.float64, device=name).item()
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise InputError(f"device {name}: can't be used here ({str(error).splitlines()[0][:120]})") from error
-    return torch.device(name)

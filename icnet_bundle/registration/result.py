@@ -44,6 +44,7 @@ class Result:
 
     Attributes:
         affine: the linear part, a matrix from fixed RAS to moving RAS.
+        predicted: both fields as the network gave them, (6, X, Y, Z) in voxels of their grid, without the affine.
         identity: the inputs' fingerprints and the settings, by which a folder's result is recognised.
         sources: the inputs as they were given, so that saving never overwrites one.
     """
@@ -52,6 +53,7 @@ class Result:
     moving: Scan
     affine: np.ndarray
     _field: Tensor | None  # in voxels of `forward.grid`, before the affine; None for a linear transform
+    predicted: Image | None
     identity: dict[str, Any]
     sources: tuple[Any, ...]
     seconds: Stopwatch

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from ..errors import InputError
 from ..geometry import box_mean
-from .config import switch
+from ..options import switch
 from .scans import FIRST_LABEL, OUTSIDE
 
 CHOICES = {"flip": ("none", "pair", "each"), "stripping": ("usual", "tight", "varied")}

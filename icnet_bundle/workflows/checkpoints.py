@@ -60,11 +60,11 @@ class CheckpointHandler:
         self.history.append(row)
         if rank() > 0:
             return
+        columns = list({name: None for row in self.history for name in row})
+        write_table(self.folder.path / METRICS, columns, [[row.get(name) for name in columns] for row in self.history])
         if is_best:
             weights = {name: value.cpu().contiguous() for name, value in trainer.averaged.state_dict().items()}
             self._write(WEIGHTS_FILE, weights)
-        columns = list({name: None for row in self.history for name in row})
-        write_table(self.folder.path / METRICS, columns, [[row.get(name) for name in columns] for row in self.history])
         parts = {name: part.state_dict() for name, part in self.parts.items()}
         self._write(CHECKPOINT, {"format_version": FORMAT_VERSION, "history": self.history, **parts})
         shown = ", ".join(f"{name} {value:.4g}" for name, value in {"loss": row["loss"], **scores}.items())

@@ -1,26 +1,20 @@
 """A data set's scans, split by person."""
 
 import logging
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from monai.data import load_decathlon_datalist
 
 from ..errors import InputError
-from ..io import Case, list_dataset, read_json
+from ..io import Case, list_dataset, read_image, read_labels
 from ..io.bundle import find_template
 from ..io.datasets import check_grids, digest
-from ..io.files import PathLike, reading
-from ..io.matching import stem_of
-from ..io.tables import parse_table, read_text
+from ..io.files import PathLike
 from .config import path_setting, whole_number
+from .splits import SPLITS, TEST, TRAINING, VALIDATION, read_data_list, split_of_folder
 
-TRAINING, VALIDATION, TEST = SPLITS = ("training", "validation", "test")
-SPLIT_NAMES = {"train": TRAINING, "val": VALIDATION, "valid": VALIDATION, "testing": TEST} | {s: s for s in SPLITS}
-ID_COLUMNS = ("participant_id", "id", "subject_id", "subject")
 VALIDATION_SHARE = 0.1
 TEMPLATE_ID = "(template)"
 
@@ -54,23 +48,41 @@ class Cohort:
     def pairs(self, cases: list[Case]) -> list[tuple[Case, Case]]:
         """Fixed and moving scans for scoring `cases`: each is fixed, and the next of another person is moving.
 
-        If they are all one person's, the partner comes from the rest of the cohort.
+        Labelled scans pair with each other, and come first. If `cases` are all one person's, the partner comes from
+        the rest of the cohort.
         """
+        cases = sorted(cases, key=lambda case: case.labels is None)
         if self.template is not None:
             return [(self.template, case) for case in cases]
+        rest = sorted(self.cases, key=self._is_trained_on)
         pairs = []
         for index, fixed in enumerate(cases):
-            others = cases[index + 1 :] + cases[:index] + self.cases
-            partner = next((other for other in others if other.person != fixed.person), None)
-            if (partner := partner or next((other for other in others if other != fixed), None)) is None:
+            others = cases[index + 1 :] + cases[:index]
+            if fixed.labels is not None:
+                others.sort(key=lambda other: other.labels is None)
+            partner = next((other for other in others + rest if other.person != fixed.person), None)
+            if (partner := partner or next((other for other in others + rest if other != fixed), None)) is None:
                 raise InputError(f"{self.source}: has 1 scan, but a pair takes two")
+            if self._is_trained_on(partner) and not self._is_trained_on(fixed):
+                logger.warning("%s alone is held out, so its partner is the training scan %s.", fixed.id, partner.id)
             pairs.append((fixed, partner))
         return pairs
 
     def validation_pairs(self, limit: int) -> list[tuple[Case, Case]]:
+        """At most `limit` pairs. Their files are read once now, so that a bad one does not cost an epoch."""
+        logger.info("The split has %s scans.", ", ".join(f"{len(self.part(name))} {name}" for name in SPLITS))
         if not self.part(VALIDATION):
             logger.warning("Nobody is held out for validation, so the best epoch is chosen on training scans.")
-        return self.pairs(self.part(VALIDATION) or self.training())[: whole_number("validation_pairs", limit)]
+        untested = replace(self, cases=[case for case in self.cases if self.split[case.person] != TEST])
+        pairs = untested.pairs(self.part(VALIDATION) or self.training())[: whole_number("validation_pairs", limit)]
+        for case in dict.fromkeys(case for pair in pairs for case in pair):
+            read_image(case.image)
+            if case.labels is not None:
+                read_labels(case.labels)
+        return pairs
+
+    def _is_trained_on(self, case: Case) -> bool:
+        return self.split.get(case.person) == TRAINING
 
 
 def load_cohort(
@@ -82,7 +94,7 @@ def load_cohort(
 ) -> Cohort:
     """Reads a data set folder or a Decathlon data list, checks its headers, and splits it by person.
 
-    The split is the one in `participants.csv` or in the list. Where that holds nobody out for validation, a tenth
+    The split is the one in `participants.csv` or in a list. Where that holds nobody out for validation, a tenth
     of the training people are drawn with `seed`.
 
     Args:
@@ -93,10 +105,10 @@ def load_cohort(
     if not (source / "images").is_dir() and (source / "dataset.json").is_file():
         source = source / "dataset.json"
     if source.is_file():
-        cases, split = _read_data_list(source)
+        cases, split = read_data_list(source)
     else:
         cases = list_dataset(source)
-        split = _read_participants(source, cases)
+        split = split_of_folder(source, cases)
     fixed = _template_case(template, template_labels)
     for case in [*cases, *filter(None, [fixed])]:
         check_grids(case)
@@ -126,50 +138,3 @@ def _with_validation(split: dict[str, str], seed: int) -> dict[str, str]:
     count = min(max(2, round(VALIDATION_SHARE * len(people))), len(people) // 2)
     drawn = np.random.default_rng(whole_number("seed", seed, least=0)).permutation(len(people))[:count]
     return split | {people[index]: VALIDATION for index in drawn}
-
-
-def _assign(split: dict[str, str], person: str, part: str, source: Path) -> None:
-    if split.setdefault(person, part) != part:
-        raise InputError(f"{source}: puts {person} in both {split[person]} and {part}; a person belongs to one")
-
-
-def _read_participants(folder: Path, cases: list[Case]) -> dict[str, str]:
-    path = next((path for ending in ("csv", "tsv") if (path := folder / f"participants.{ending}").is_file()), None)
-    table = None if path is None else parse_table(read_text(path), str(path), [["split"]])
-    if path is None or table is None or (column := table.find("split")) is None:
-        return {case.person: TRAINING for case in cases}
-    if (names := table.find(*ID_COLUMNS)) is None:
-        raise InputError(f"{path}: has a column split, but no column id")
-    people = {name: case.person for case in cases for name in (case.id, case.person)}
-    split: dict[str, str] = {}
-    for line, row in table.rows.items():
-        if (person := people.get(row[names].strip())) is None:
-            continue
-        if (part := SPLIT_NAMES.get(row[column].strip().lower())) is None:
-            raise InputError(f"{path}: line {line}: the split is {row[column]!r}; give {', '.join(SPLITS)}")
-        _assign(split, person, part, path)
-    if missing := [case.person for case in cases if case.person not in split]:
-        raise InputError(f"{path}: has no row for {missing[0]}")
-    return split
-
-
-def _read_data_list(path: Path) -> tuple[list[Case], dict[str, str]]:
-    content = read_json(path)
-    if not isinstance(content, dict) or TRAINING not in content:
-        raise InputError(f"{path}: is not a Decathlon data list, since it has no training entries")
-    with reading(path):
-        parts = {part: load_decathlon_datalist(path, data_list_key=part) for part in SPLITS if part in content}
-        entries = [(part, Path(entry["image"]), entry.get("label")) for part in parts for entry in parts[part]]
-    if any(labels for *_, labels in entries):
-        # The Decathlon's own test scans come without labels, so they cannot be scored.
-        entries = [(part, image, labels) for part, image, labels in entries if labels or part != TEST]
-    uses = Counter(stem_of(image) for _, image, _ in entries)
-    cases: dict[str, Case] = {}
-    split: dict[str, str] = {}
-    for part, image, labels in entries:
-        name = stem_of(image) if uses[stem_of(image)] == 1 else f"{image.parent.name}_{stem_of(image)}"
-        case = Case(name, name.split("_")[0] if name.startswith("sub-") else name, image, labels and Path(labels))
-        if cases.setdefault(name, case) != case:
-            raise InputError(f"{path}: two scans are called {name}")
-        _assign(split, case.person, part, path)
-    return [cases[name] for name in sorted(cases)], split

@@ -56,13 +56,23 @@ def check_config(shipped: list[str]) -> None:
     """
     _report_refusals_plainly()
     config = running_config()
-    known = {item for name in shipped for item in _item_ids(read_json(bundle_file("configs") / name))}
+    defaults = {key: value for name in shipped for key, value in read_json(bundle_file("configs") / name).items()}
+    _check_numbers(config, defaults)
+    known = set(_item_ids(defaults))
     used = set(re.findall(r"@(\w+(?:#\w+)*)", json.dumps(config).replace("::", "#")))
     for item in _item_ids(config):
         inside_used = any(f"{item}#".startswith(f"{other}#") for other in used)
         if item not in known and not inside_used and not any(other.startswith(f"{item}#") for other in used):
             close = difflib.get_close_matches(item, known, 1)
             raise InputError(f"--{item}: there is no such setting" + (f"; did you mean --{close[0]}?" if close else ""))
+
+
+def _check_numbers(config: dict[str, Any], defaults: dict[str, Any]) -> None:
+    """Refuses text or a list where the default is a number, as `none` and `0,5` become."""
+    numeric = {name for name, value in flattened(defaults) if type(value) in (int, float)}
+    for name, value in flattened(config):
+        if name in numeric and isinstance(value, str | list) and not str(value).startswith(("$", "@", "%")):
+            raise InputError(f"--{name}: must be a number, not {value!r}")
 
 
 def _report_refusals_plainly() -> None:
@@ -114,10 +124,3 @@ def path_setting(name: str, value: Any) -> Path:
     if "::" in str(value):
         raise InputError(f"--{name}: MONAI turns # into ::, so it can't take {value}; use a path without #")
     return Path(value).expanduser()
-
-
-def switch(name: str, value: Any) -> bool:
-    """A setting that is on or off. The command line hands over `false` as text, which Python would take as true."""
-    if str(value).lower() not in ("true", "false"):
-        raise InputError(f"--{name}: must be true or false, not {value!r}")
-    return str(value).lower() == "true"

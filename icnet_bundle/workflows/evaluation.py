@@ -17,11 +17,13 @@ from ..io.datasets import digest
 from ..io.files import check_writable
 from ..registration import Model, Registrar
 from ..registration.model import WEIGHTS_FILE
-from .cohort import TEMPLATE_ID, TEST, TRAINING, VALIDATION, Cohort
-from .config import label_ids, path_setting
+from .cohort import TEMPLATE_ID, Cohort
+from .config import label_ids, path_setting, running_config
 from .evaluator import PairEvaluator, Scores, columns_of, means
-from .run_folder import EVALUATION, RECORD, read_record
+from .run_folder import EVALUATION, RECORD, parts_by_image, read_record
+from .splits import TEST, TRAINING, VALIDATION
 
+UNSEEN = "unseen"
 SHOWN = ("dice", "assd", "hd95", "landmark_mm", "similarity", "folded_voxels", "sdlogj")
 
 logger = logging.getLogger(__name__)
@@ -40,19 +42,35 @@ class TrainedRun:
 
     def held_out_pairs(self, cohort: Cohort) -> list[tuple[Case, Case]]:
         """Pairs of the run's test people, or else of its validation people, or else of people it has never seen."""
-        seen = {both.partition("-")[0] for both in self.record["data"].values()}
-        split = {case.person: TRAINING for case in cohort.cases if digest(case.image) in seen} | self.record["split"]
+        config = running_config()
+        for name in ("test_last", "template", "template_labels"):
+            if config.get(name) and config[name] != self.record["config"].get(name):
+                raise InputError(f"--{name}: is set by training, and cannot change for the run in {self.path}")
         template = self.record["template"]
         fixed = template and Case(
             TEMPLATE_ID, "", Path(template["image"]), template["labels"] and Path(template["labels"])
         )
-        cohort = replace(cohort, split=split, template=fixed or None)
-        new = [case for case in cohort.cases if case.person not in split]
-        for name, cases in ((TEST, cohort.part(TEST)), (VALIDATION, cohort.part(VALIDATION)), ("unseen", new)):
-            if cases:
-                logger.info("Scoring the %d %s scans.", len(cases), name)
+        cohort = replace(cohort, split=self._split_of(cohort), template=fixed or None)
+        for name in (TEST, VALIDATION, UNSEEN):
+            if cases := cohort.part(name):
+                logger.info("Scoring the %d %s scans of %s.", len(cases), name, cohort.source)
                 return cohort.pairs(cases)
         raise InputError(f"{cohort.source}: holds nobody whom the run in {self.path} did not train on")
+
+    def _split_of(self, cohort: Cohort) -> dict[str, str]:
+        """Each person's part in the run, by their files. A namesake may be the same person, saved anew."""
+        parts, named = parts_by_image(self.record), self.record["split"]
+        split: dict[str, str] = {}
+        for case in cohort.cases:
+            if (part := parts.get(digest(case.image))) and split.get(case.person) != TRAINING:
+                split[case.person] = part
+        strangers = {case.person for case in cohort.cases} - split.keys()
+        if namesakes := sorted(person for person in strangers if named.get(person) == TRAINING):
+            message = "%d people, such as %s, are left out for having a training person's name; rename any who are new."
+            logger.warning(message, len(namesakes), namesakes[0])
+        is_runs_own = bool(split) or strangers <= named.keys()
+        known = named if is_runs_own else dict.fromkeys(namesakes, TRAINING)
+        return {person: known.get(person, UNSEEN) for person in strangers} | split
 
     def ignored_labels(self, more: Collection[int] = ()) -> set[int]:
         return label_ids(self.record["config"].get("ignored_labels", ())) | label_ids(more)

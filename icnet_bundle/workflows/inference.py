@@ -15,9 +15,10 @@ from ..errors import InputError
 from ..io import display_name
 from ..io.bundle import find_template
 from ..networks import PAIR_NETWORKS
+from ..options import switch
 from ..registration import Model, Registrar
 from ..registration.model import SHIPPED, WEIGHTS_FILE, load_weights
-from .config import path_setting, switch
+from .config import path_setting
 
 SUSPECT_RESULT = 3
 NEEDED, OPTIONAL = ("fixed", "moving", "output_dir"), ("fixed_mask", "moving_mask")

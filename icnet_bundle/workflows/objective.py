@@ -11,8 +11,8 @@ from ..losses import RegistrationLoss
 from ..losses.labels import NEGLIGIBLE_SIZE
 from ..networks import PyramidICNet
 from ..networks.blocks import conv
+from ..options import switch
 from .batches import Batch
-from .config import switch
 from .pairs import BOX_MULTIPLE, TrainingPairs
 from .scans import FIRST_LABEL, OUTSIDE, UNLABELLED
 

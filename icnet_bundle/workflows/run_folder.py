@@ -8,10 +8,13 @@ from ..distributed import process_count, rank, wait_for_all
 from ..errors import InputError
 from ..io import atomic_file, bundle_file, read_json, write_json
 from ..io.files import check_writable, writing
+from ..io.matching import less_suffix
+from ..options import switch
 from ..registration import Model, ModelSettings
 from ..registration.model import SETTINGS_FILE, SHIPPED, WEIGHTS_FILE
 from .cohort import Cohort
-from .config import MONAI_IDS, flattened, path_setting, running_config, switch
+from .config import MONAI_IDS, flattened, path_setting, running_config
+from .splits import TRAINING
 
 FORMAT_VERSION = 1
 RECORD, CHECKPOINT, METRICS = "run.json", "checkpoint.pt", "metrics.csv"
@@ -19,6 +22,13 @@ TENSORBOARD, EVALUATION = "tensorboard", "evaluation"
 # These may change when a run resumes. The data set may move, since its content is compared.
 FREE_SETTINGS = MONAI_IDS | {"training", "evaluate", "bundle_root", "device", "overwrite", "epochs"}
 FREE_SETTINGS |= {"_desc_", "dataset_dir", "output_dir", "cache_dir"}
+# Not in the records of release 0.1.0, whose runs had these values all the same.
+IMPLIED_SETTINGS = {
+    "loss#inverse#_target_": "icnet_bundle.losses.InverseConsistencyLoss",
+    "loss#inverse#form": "residual",
+    "loss#folding#_target_": "icnet_bundle.losses.AntiFoldingLoss",
+    "loss#folding#form": "paper",
+}
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -26,6 +36,21 @@ def read_record(folder: Path) -> dict[str, Any]:
     if not isinstance(record, dict) or record.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{folder / RECORD}: is not the record of a run in format {FORMAT_VERSION}")
     return record
+
+
+def parts_by_image(record: dict[str, Any]) -> dict[str, str]:
+    """The part that each image had in a run, by the image's hash. What its starting weights saw counts as training."""
+    split, parts = record["split"], {}
+    for name, hashes in record["data"].items():
+        person = next((one for one in (name, name.split("_")[0], less_suffix(name)) if one in split), None)
+        parts[hashes.partition("-")[0]] = split.get(person, TRAINING)
+    return parts | dict.fromkeys(record.get("inherited", ()), TRAINING)
+
+
+def _trained_on(start: Model | None) -> list[str]:
+    if start is None or start.name in SHIPPED or not (Path(start.name) / RECORD).exists():
+        return []
+    return [image for image, part in parts_by_image(read_record(Path(start.name))).items() if part == TRAINING]
 
 
 def default_output_dir(bundle_root: str, dataset_dir: str | None) -> Path:
@@ -60,6 +85,7 @@ class RunFolder:
             "split": cohort.split,
             "template": template and {"image": str(template.image), "labels": template.labels and str(template.labels)},
             "data": cohort.digests,
+            "inherited": _trained_on(start),
             "config": dict(flattened(config)) | {"processes": process_count()},
         }
         check_writable(self.path, self.path)
@@ -98,12 +124,14 @@ class RunFolder:
             ("config", "with other settings"),
             ("split", "with another split"),
         ):
-            before, now = stored[part], self.record[part]
+            implied = IMPLIED_SETTINGS if part == "config" else {}
+            before, now = implied | stored[part], implied | self.record[part]
             if changed := [name for name in before | now if before.get(name) != now.get(name)]:
                 name = changed[0]
                 detail = "differs" if part == "data" else f"was {before.get(name)} and is now {now.get(name)}"
                 return f"holds a run {what} ({name} {detail})"
-        if CHECKPOINT not in present and METRICS in present and self._epochs_logged() > 1:
+        # Only a kill in the first epoch's writes leaves no checkpoint, and `metrics.csv` is the first of them.
+        if CHECKPOINT not in present and (METRICS not in present or self._epochs_logged() > 1):
             return f"holds a run that has lost its {CHECKPOINT} and cannot resume"
         return None
 

@@ -16,12 +16,13 @@ from ..errors import InputError
 from ..geometry import Grid, Image, apply_matrix, resample
 from ..geometry.grid import bounding_box
 from ..io import Case, atomic_file, read_image, read_labels
+from ..options import switch
 from ..registration import ModelSettings, normalise
 from ..registration.affine import align_scans
 from ..registration.intensity import tissue_level, zero_background
 from ..registration.scan import Scan
 from .cohort import Cohort
-from .config import label_ids, path_setting, switch
+from .config import label_ids, path_setting
 
 FORMAT_VERSION = 1
 OUTSIDE, UNLABELLED, FIRST_LABEL = 0, 1, 2

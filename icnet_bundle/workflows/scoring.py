@@ -4,7 +4,10 @@ import math
 from abc import ABC, abstractmethod
 from statistics import fmean
 
+from torch import Tensor
+
 from ..errors import InputError
+from ..geometry import Grid, Image, compose, jacobian_determinant, resample
 from ..io import read_points
 from ..metrics import label_overlap, landmark_errors, regularity, round_trip_error, surface_distances
 from .evaluator import PairEvaluator, RegisteredPair
@@ -43,18 +46,32 @@ class LabelHandler(PairHandler):
 
 
 class JacobianHandler(PairHandler):
-    """Folded voxels, their share and SDlogJ, over the fixed scan's labelled voxels."""
+    """Folded voxels, their share and SDlogJ over the fixed scan's labelled voxels, and the network's own share."""
 
     def score(self, pair: RegisteredPair) -> None:
         pair.scores.overall |= regularity(pair.result.forward.jacobian_determinant().cpu()[pair.region(0)])
+        if fields := pair.result.predicted:
+            determinants = _in_region(pair, jacobian_determinant(fields.data[None, :3])[0, 0], fields.grid)
+            pair.scores.overall["network_folded_share"] = regularity(determinants)["folded_share"]
 
 
 class RoundTripHandler(PairHandler):
-    """How far the moving scan's labelled voxels land from themselves, through the inverse and back."""
+    """How far the moving scan's labelled voxels land from themselves, through the inverse and back.
+
+    The network's own two fields are scored too, from the fixed scan's side.
+    """
 
     def score(self, pair: RegisteredPair) -> None:
         forward, inverse = pair.result.forward.to("cpu"), pair.result.inverse.to("cpu")
         pair.scores.overall["round_trip_mm"] = round_trip_error(forward, inverse, pair.region(1), pair.result.affine)
+        if fields := pair.result.predicted:
+            gaps = compose(*fields.data[None].chunk(2, 1))[0].norm(dim=0) * fields.grid.spacing[0]
+            pair.scores.overall["network_round_trip_mm"] = float(_in_region(pair, gaps, fields.grid).mean())
+
+
+def _in_region(pair: RegisteredPair, values: Tensor, grid: Grid) -> Tensor:
+    """Of (X, Y, Z) values on any grid of the fixed scan's world, those in its labelled voxels."""
+    return values.cpu()[resample(Image(pair.region(0), pair.result.forward.grid), grid, nearest=True)]
 
 
 class LandmarkHandler(PairHandler):

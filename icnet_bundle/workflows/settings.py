@@ -8,9 +8,10 @@ from torch import nn
 
 from ..errors import InputError
 from ..io import read_grid, read_image
+from ..options import switch
 from ..registration import Model, ModelSettings, find_brain
 from .cohort import Cohort
-from .config import positive_number, switch, whole_number
+from .config import positive_number, whole_number
 
 SHIPPED = ModelSettings()
 SCANS_EXAMINED = 2

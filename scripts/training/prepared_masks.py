@@ -13,7 +13,8 @@ from icnet_bundle.io import read_image, read_labels
 from icnet_bundle.metrics import label_overlap
 from icnet_bundle.registration import Registrar
 from icnet_bundle.studies.prepare import prepare_scan
-from icnet_bundle.workflows.cohort import VALIDATION, load_cohort
+from icnet_bundle.workflows.cohort import load_cohort
+from icnet_bundle.workflows.splits import VALIDATION
 
 
 def main(ixi: str) -> None:

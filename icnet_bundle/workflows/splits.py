@@ -1,0 +1,114 @@
+"""A user's own split by person, from a table of participants or a Decathlon data list."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from monai.data import load_decathlon_datalist
+
+from ..errors import InputError
+from ..io import Case, read_json
+from ..io.datasets import list_files
+from ..io.files import reading
+from ..io.matching import stem_of
+from ..io.tables import parse_table, read_text
+
+TRAINING, VALIDATION, TEST = SPLITS = ("training", "validation", "test")
+SPLIT_NAMES = {"train": TRAINING, "val": VALIDATION, "valid": VALIDATION, "testing": TEST} | {s: s for s in SPLITS}
+SPLIT_COLUMNS = ("split", "set", "subset", "partition")
+ID_COLUMNS = ("participant_id", "id", "subject_id", "subject")
+
+
+def split_of_folder(folder: Path, cases: list[Case]) -> dict[str, str]:
+    """Each person's part, by the folder's `participants` table or else its `dataset.json`. Without one, all train."""
+    people = {name: case.person for case in cases for name in (case.id, case.person, stem_of(case.image))}
+    for path in list_files(folder, (".csv", ".tsv")):
+        if path.stem.lower() == "participants" and (split := _read_participants(path, people)) is not None:
+            return _complete(split, cases, f"{path}: has no row")
+    if (path := folder / "dataset.json").is_file():
+        split = {}
+        for part, image, _ in _entries(path):
+            if person := people.get(stem_of(image)):
+                _assign(split, person, part, path)
+        if set(split.values()) - {TRAINING}:
+            return _complete(split, cases, f"{path}: has no entry")
+    return {case.person: TRAINING for case in cases}
+
+
+def read_data_list(path: Path) -> tuple[list[Case], dict[str, str]]:
+    """A Decathlon list's cases, sorted by name, and each person's part."""
+    entries = _entries(path)
+    if TRAINING not in {part for part, *_ in entries}:
+        raise InputError(f"{path}: is not a Decathlon data list, since it has no training entries")
+    if any(labels for *_, labels in entries):
+        # The Decathlon's own test scans come without labels, so they cannot be scored.
+        entries = [(part, image, labels) for part, image, labels in entries if labels or part != TEST]
+    names = _distinct_names({image for _, image, _ in entries})
+    cases: dict[str, Case] = {}
+    split: dict[str, str] = {}
+    for part, image, labels in entries:
+        name = names[image]
+        case = Case(name, name.split("_")[0] if name.startswith("sub-") else name, image, labels and Path(labels))
+        if cases.setdefault(name, case) != case:
+            raise InputError(f"{path}: two scans are called {name}")
+        _assign(split, case.person, part, path)
+    return [cases[name] for name in sorted(cases)], split
+
+
+def _entries(path: Path) -> list[tuple[str, Path, Any]]:
+    """Each part, image and labels of a data list."""
+    content = read_json(path)
+    keys = [key for key in content if key in SPLIT_NAMES] if isinstance(content, dict) else []
+    with reading(path):
+        return [
+            (SPLIT_NAMES[key], Path(entry["image"]), entry.get("label"))
+            for key in keys
+            for entry in _listed(path, key, content[key])
+        ]
+
+
+def _listed(path: Path, key: str, entries: list[Any]) -> list[dict[str, Any]]:
+    if all(isinstance(entry, str) for entry in entries):
+        return [{"image": path.parent / entry} for entry in entries]
+    return load_decathlon_datalist(path, data_list_key=key)
+
+
+def _distinct_names(images: set[Path]) -> dict[Path, str]:
+    """Each file's stem, after as many of its folders as tell it from the others."""
+    names = {image: stem_of(image) for image in images}
+    for depth in range(2, max(len(image.parts) for image in images)):
+        uses = Counter(names.values())
+        names |= {image: f"{image.parts[-depth:][0]}_{name}" for image, name in names.items() if uses[name] > 1}
+    return names
+
+
+def _read_participants(path: Path, people: dict[str, str]) -> dict[str, str] | None:
+    """None if the table holds no split."""
+    table = parse_table(read_text(path), str(path), [SPLIT_COLUMNS])
+    if table is None:
+        return None
+    column = table.index(*SPLIT_COLUMNS)
+    parts = {line: SPLIT_NAMES.get(row[column].strip().lower()) for line, row in table.rows.items()}
+    if table.find("split") is None and not any(parts.values()):
+        return None
+    if (names := table.find(*ID_COLUMNS)) is None:
+        raise InputError(f"{path}: has a column {table.header[column]}, but no column id")
+    split: dict[str, str] = {}
+    for line, row in table.rows.items():
+        if (person := people.get(stem_of(Path(row[names].strip())))) is None:
+            continue
+        if (part := parts[line]) is None:
+            raise InputError(f"{path}: line {line}: the split is {row[column]!r}; give {', '.join(SPLITS)}")
+        _assign(split, person, part, path)
+    return split
+
+
+def _assign(split: dict[str, str], person: str, part: str, source: Path) -> None:
+    if split.setdefault(person, part) != part:
+        raise InputError(f"{source}: puts {person} in both {split[person]} and {part}; a person belongs to one")
+
+
+def _complete(split: dict[str, str], cases: list[Case], complaint: str) -> dict[str, str]:
+    if missing := [case.person for case in cases if case.person not in split]:
+        raise InputError(f"{complaint} for {missing[0]}")
+    return split
