@@ -66,7 +66,7 @@ DIRECTIONS = pytest.mark.parametrize(
 
 @DIRECTIONS
 def test_a_series_is_pulled_frame_by_frame(result, tmp_path, monkeypatch, inverse, source, destination, back):
-    monkeypatch.setattr("icnet_bundle.studies.apply.VALUES_PER_PASS", 2 * np.prod(MOVING.shape))
+    monkeypatch.setattr("icnet_bundle.studies.carrying.VALUES_PER_PASS", 2 * np.prod(MOVING.shape))
     series = nib.Nifti1Image((world(source) @ SLOPE)[..., None] + [0, 10, 20], source.affine)
     series.header["pixdim"][4], series.header["xyzt_units"] = 800, 2 + 16
     nib.save(series, tmp_path / "in.nii")

@@ -1,79 +1,19 @@
-"""Carrying images, labels and points through a stored result."""
+"""The `apply` command, on one result or on each scan of a batch."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-import torch
-from numpy.typing import DTypeLike
-
 from ..errors import InputError
-from ..geometry import Grid, Image, Mapping
-from ..geometry.grid import lattice
-from ..geometry.sampling import count_outside, within
-from ..io import RESULT_FILES, ImageSource, check_output, read_affine, read_mapping, read_points, read_report
+from ..io import ImageSource
 from ..io.batches import Manifest, Record, is_batch
-from ..io.files import PathLike, as_path, check_writable, reading
+from ..io.files import PathLike, as_path, check_writable
 from ..io.images import (
     IMAGE_ENDINGS,
-    as_intensities,
-    as_labels,
-    check_image_ending,
-    load_frames,
-    open_volume,
-    storage_type,
-    write_frames,
 )
 from ..io.matching import is_named_like, match_files, stem_of
-from ..io.points import POINT_ENDINGS, check_points_ending, write_points
+from ..io.points import POINT_ENDINGS
 from ..io.scan_lists import list_collection
+from .carrying import Request, carry
 from .outcome import Outcome, progress, worst_status
-
-# The frames of a series that are resampled together share the work of finding their coordinates.
-VALUES_PER_PASS = 1 << 26
-LEAST_DETERMINANT = 1e-6
-
-
-class StoredResult:
-    """A result folder, seen in one direction: things go from the `source` side to the `destination` side."""
-
-    def __init__(self, folder: Path, inverse: bool = False) -> None:
-        self.folder, self.inverse, self.report = folder, inverse, read_report(folder)
-        self.source, self.destination = ("fixed", "moving") if inverse else ("moving", "fixed")
-
-    def grid(self, side: str) -> Grid:
-        with reading(self.folder / "report.json"):
-            stored = self.report["grids"][side]
-            return Grid(stored["shape"], stored["affine"]).without_shear()
-
-    def mapping(self, side: str) -> Mapping:
-        """The mapping that takes this side's points across, and pulls images onto it.
-
-        It lies on the side's transposed grid, so that values keep a file's order from reading to writing.
-        """
-        return read_mapping(self.folder / f"{'' if side == 'fixed' else 'inverse_'}warp.nii.gz", transposed=True)
-
-    def affine(self, side: str) -> np.ndarray:
-        """The linear part of `mapping(side)`."""
-        matrix = read_affine(self.folder / "affine.mat")
-        return matrix if side == "fixed" else np.linalg.inv(matrix)
-
-    @property
-    def hint(self) -> str:
-        return f"{'drop' if self.inverse else 'add'} --inverse to go the other way, or --force to go on"
-
-
-@dataclass(frozen=True)
-class _Request:
-    """One call's options. `kind` is image, labels, points or jacobian."""
-
-    kind: str
-    inverse: bool
-    log: bool
-    nonlinear_only: bool
-    force: bool
 
 
 def apply(
@@ -105,105 +45,12 @@ def apply(
         raise InputError("apply needs exactly one of --image, --labels, --points and --jacobian")
     if (log or nonlinear_only) and not jacobian:
         raise InputError("--log and --nonlinear_only go with --jacobian")
-    request = _Request(kinds[0], inverse, log, nonlinear_only, force)
-    run = _apply_to_batch if is_batch(as_path(result)) else _apply_to_one
+    request = Request(kinds[0], inverse, log, nonlinear_only, force)
+    run = _apply_to_batch if is_batch(as_path(result)) else carry
     return run(as_path(result), given.get(request.kind), as_path(output), request)
 
 
-def _apply_to_one(folder: Path, source: ImageSource | None, output: Path, request: _Request) -> Outcome:
-    result = StoredResult(folder, request.inverse)
-    (check_points_ending if request.kind == "points" else check_image_ending)(output)
-    check_output(output, [source, *(folder / name for name in RESULT_FILES)])
-    if source is None:
-        notes = _write_jacobian(result, output, request)
-    elif request.kind == "points":
-        notes = _carry_points(result, str(source), output, request.force)
-    else:
-        notes = _carry_volume(result, source, output, request)
-    reasons = [f"{folder}: the registration is suspect: {reason}" for reason in result.report["reasons"]]
-    return Outcome(f"Wrote {output}", [output], result.report["status"], reasons, notes)
-
-
-def _carry_volume(result: StoredResult, source: ImageSource, output: Path, request: _Request) -> list[str]:
-    volume, are_labels = open_volume(source), request.kind == "labels"
-    if math.prod(volume.shape[4:]) > 1:
-        raise InputError(f"{volume.name}: holds vectors or tensors ({volume.size_text}), which would need turning")
-    if not request.force:
-        _check_direction(result, volume.grid, volume.name)
-    values, mapping = load_frames(volume), result.mapping(result.destination)
-    dtype: DTypeLike = np.float32
-    if are_labels:
-        is_integer = values.dtype.kind in "iu"
-        dtype = values.dtype.newbyteorder("=") if is_integer else storage_type(as_labels(values, volume).data.numpy())
-    step = max(1, VALUES_PER_PASS // max(math.prod(mapping.grid.shape), math.prod(volume.grid.shape)))
-    notes: list[str] = []
-
-    def frames() -> Iterator[np.ndarray]:
-        for start in progress(range(0, len(values), step), "part"):
-            part = (as_labels if are_labels else as_intensities)(values[start : start + step].swapaxes(1, 3), volume)
-            notes.extend(part.notes[len(notes) :])
-            carried = mapping.pull(Image(part.data, volume.grid.transposed()), nearest=are_labels)
-            yield from carried.data.numpy().swapaxes(1, 3)
-
-    seconds = volume.seconds_per_frame * (len(values) > 1)
-    write_frames(output, mapping.grid.transposed(), frames(), len(values), dtype, seconds)
-    return notes
-
-
-def _check_direction(result: StoredResult, grid: Grid, name: str) -> None:
-    grid, source = grid.without_shear(), result.grid(result.source)
-    if grid.has_voxels_of(source):
-        return
-    if grid.has_voxels_of(result.grid(result.destination)):
-        raise InputError(f"{name}: lies on the {result.destination} grid, not the {result.source} one; {result.hint}")
-    if not _reaches(grid, source) and not _reaches(source, grid):
-        raise InputError(f"{name}: lies wholly outside the {result.source} image; {result.hint}")
-
-
-def _reaches(a: Grid, b: Grid, samples: int = 9) -> bool:
-    """Whether any of a coarse lattice over `a` lies in `b`."""
-    spread = np.diag([*(np.array(a.shape) - 1) / (samples - 1), 1])
-    return bool(within(lattice(b.to_voxel @ a.affine @ spread, [samples] * 3, torch.device("cpu")), b.shape).any())
-
-
-def _carry_points(result: StoredResult, source: str, output: Path, force: bool) -> list[str]:
-    points, grid = read_points(source), result.grid(result.source)
-    outside = count_outside(points.positions, grid)
-    if outside == len(points.positions) and not force:
-        raise InputError(f"{source}: no point lies in the {result.source} image, in RAS mm; {result.hint}")
-    moved = result.mapping(result.source).map_points(points.positions, beyond=result.affine(result.source))
-    if not result.inverse:
-        moved = _corrected(result, points.positions, moved)
-    write_points(output, points.at(moved))
-    return (
-        [f"{source}: {outside} points lie outside the {result.source} image and follow the affine"] if outside else []
-    )
-
-
-def _corrected(result: StoredResult, points: np.ndarray, landed: np.ndarray) -> np.ndarray:
-    """Between coarse voxels, the stored inverse can miss where the image lands by millimetres.
-
-    Where it is within half of the finest voxel it stands, so that other programs give the same points.
-    """
-    exact = result.mapping("fixed").unmap_points(points, landed, result.affine("fixed"))
-    tolerance = min(result.grid(side).spacing.min() for side in ("fixed", "moving")) / 2
-    return np.where(np.linalg.norm(exact - landed, axis=1, keepdims=True) > tolerance, exact, landed)
-
-
-def _write_jacobian(result: StoredResult, output: Path, request: _Request) -> list[str]:
-    mapping = result.mapping(result.destination)
-    determinant, notes = mapping.jacobian_determinant(), []
-    if request.nonlinear_only:
-        determinant /= np.linalg.det(result.affine(result.destination))
-    if request.log:
-        if folded := int((determinant <= 0).sum()):
-            notes.append(f"{result.folder}: {folded} folded voxels are written as log({LEAST_DETERMINANT:g})")
-        determinant.clamp_(min=LEAST_DETERMINANT).log_()
-    write_frames(output, mapping.grid.transposed(), [determinant.numpy().T], 1, np.float32)
-    return notes
-
-
-def _apply_to_batch(folder: Path, source: ImageSource | None, output: Path, request: _Request) -> Outcome:
+def _apply_to_batch(folder: Path, source: ImageSource | None, output: Path, request: Request) -> Outcome:
     manifest = Manifest.read(folder)
     if output.name.lower().endswith(IMAGE_ENDINGS + POINT_ENDINGS):
         raise InputError(f"{output}: must be a folder, since {folder} is a batch")
@@ -217,7 +64,7 @@ def _apply_to_batch(folder: Path, source: ImageSource | None, output: Path, requ
             if scan not in sources:
                 raise InputError(f"{source}: has no file named like {scan}")
             name = _output_name(scan, sources[scan], request)
-            outcomes.append(_apply_to_one(folder / scan, sources[scan], output / name, request))
+            outcomes.append(carry(folder / scan, sources[scan], output / name, request))
         except InputError as error:
             outcomes.append(Outcome("", status="failed", reasons=[str(error)]))
     files = [file for outcome in outcomes for file in outcome.files]
@@ -230,9 +77,7 @@ def _apply_to_batch(folder: Path, source: ImageSource | None, output: Path, requ
     )
 
 
-def _sources_by_scan(
-    source: ImageSource | None, manifest: Manifest, request: _Request
-) -> dict[str, ImageSource | None]:
+def _sources_by_scan(source: ImageSource | None, manifest: Manifest, request: Request) -> dict[str, ImageSource | None]:
     if isinstance(source, str | Path):
         files = list_collection(source, POINT_ENDINGS if request.kind == "points" else IMAGE_ENDINGS)
         if files is not None:
@@ -245,7 +90,7 @@ def _sources_by_scan(
     return dict.fromkeys(manifest.scans, source)
 
 
-def _output_name(scan: str, source: ImageSource | None, request: _Request) -> str:
+def _output_name(scan: str, source: ImageSource | None, request: Request) -> str:
     if source is None:
         parts = {"inverse": request.inverse, "nonlinear": request.nonlinear_only, "log": request.log, "jacobian": True}
         return "_".join([scan, *(part for part, applies in parts.items() if applies)]) + ".nii.gz"
