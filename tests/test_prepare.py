@@ -9,7 +9,8 @@ import torch
 from icnet_bundle.errors import InputError
 from icnet_bundle.geometry import Image, dilate, resample
 from icnet_bundle.io import Points, list_dataset, read_image, read_labels, read_points, write_image, write_points
-from icnet_bundle.studies.prepare import paper_grid, prepare
+from icnet_bundle.registration import Registrar
+from icnet_bundle.studies.prepare import paper_grid, prepare, prepare_scan
 
 POSE = np.array([[0.93, -0.14, 0, 20], [0.14, 0.95, 0.05, -30], [0, -0.05, 0.9, 10], [0, 0, 0, 1]])
 # In Colin27's world.
@@ -90,3 +91,11 @@ def test_a_bad_scan_is_named_and_costs_the_others_nothing(folders, tmp_path):
     write_image(blank, Image(torch.zeros(4, 4, 4), paper_grid().cropped([0] * 3, [4] * 3)))
     prepare(inputs, output, overwrite=True)
     assert not list(output.glob("*/sub-1*"))
+
+
+def test_half_a_brain_is_doubted_and_its_mask_ends_where_it_does():
+    template = read_image("colin27")
+    grid = template.grid.cropped([0, 0, 0], [*template.grid.shape[:2], 95]).with_spacing(2.5)
+    prepared = prepare_scan(Image(resample(template, grid, average=True), grid), Registrar("fast"))
+    assert "of the cerebrum" in prepared.doubts[0]
+    assert at(prepared.mask, PLACES["thalamus"]) and not at(prepared.mask, (20, -20, 50))

@@ -14,6 +14,7 @@ from icnet_bundle.metrics import round_trip_error
 from icnet_bundle.registration import find_brain
 from icnet_bundle.registration.export import forward_mapping
 from icnet_bundle.registration.intensity import zero_background
+from icnet_bundle.registration.scan import Scan
 from icnet_bundle.registration.similarity import LocalCorrelation
 
 TWO_MM = grid((2, 2, 2))
@@ -213,6 +214,23 @@ def test_a_shallow_oblique_cut_is_not_taken_for_the_brains_outline(registrar, cu
     result = registrar(*(cut, whole)[:: 1 if cut_is_fixed else -1])
     beside_the_cut = replace(cut, data=cut.data * (depth < 22))
     assert mean_gap(result.forward if cut_is_fixed else result.inverse, np.eye(4), beside_the_cut) < 0.2
+
+
+@pytest.mark.parametrize(("tilt", "height", "thickness"), [(70, -15, 40), (45, 0, 30), (0, 45, 30), (0, 0, 20)])
+def test_a_slab_stays_near_a_header_that_is_nearly_right(tilt, height, thickness):
+    on = grid((2, 2, 2), (tilt, 0, 0), extent=(190, 220, thickness))
+    slab = brain(on=on.cropped([0, 0, height // 2], np.add(on.shape, [0, 0, height // 2])))
+    moved = pose((4, 0, -3), (3, -4, 2))
+    result = register(brain(on=TWO_MM, moved_by=moved), slab, transform="rigid")
+    assert result.status == "ok" and mean_gap(result.inverse, moved, slab) < 0.5
+
+
+def test_a_tight_mask_hides_a_small_hole_but_not_the_sulci():
+    image = brain(on=grid((1.5, 1.5, 1.5)))
+    hole = (world(image.grid) - torch.tensor([25.0, -5, 30]).view(3, 1, 1, 1)).norm(dim=0) < 2.5
+    sulci = (world(image.grid)[1] % 15 < 3) & dilate(image.data == 0, 12)
+    unknown = 1 - Scan.prepare(image, Image((image.data > 0) & ~sulci & ~hole, image.grid)).known_on(image.grid)
+    assert unknown[hole].min() > 0.99 and unknown[sulci & (image.data > 0)].mean() < 0.02
 
 
 def test_a_mask_that_keeps_nothing_is_refused(registrar):

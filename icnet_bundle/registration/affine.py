@@ -9,6 +9,7 @@ from torch import Tensor
 from ..geometry import Grid, box_mean, gaussian_blur, resample
 from ..geometry.grid import lattice, nearest_rotation
 from ..geometry.sampling import Interpolator
+from .brain import CLEAR_MISFIT_MM
 from .scan import Scan
 from .similarity import LocalCorrelation
 
@@ -37,9 +38,7 @@ def align_scans(fixed: Scan, moving: Scan, method: str, rigid: bool = False, fin
     if moving.known is not None and moving.box.side_mm < fixed.box.side_mm and fixed.known is None:
         # What a slab doesn't show is known exactly on its own grid, but shifts with every step on the other's.
         return np.linalg.inv(align_scans(moving, fixed, method, rigid, finest))
-    starts = [np.eye(4), centres, _shift(_centre_of_mass(moving) - _centre_of_mass(fixed))]
-    if fixed.brain and moving.brain and fixed.has_brain and moving.has_brain:
-        starts = [np.linalg.inv(moving.brain.to_standard) @ fixed.brain.to_standard]
+    starts = _starts(fixed, moving, centres)
     box = fixed.box
     if rigid:
         starts = [_nearest_rigid(start, box.centre) for start in starts]
@@ -48,6 +47,17 @@ def align_scans(fixed: Scan, moving: Scan, method: str, rigid: bool = False, fin
         grid = grid.cropped([-MARGIN_VOXELS] * 3, [n + MARGIN_VOXELS for n in grid.shape])
         starts = [max((_fit(fixed, moving, grid, start, rigid) for start in starts), key=lambda fit: fit[1])[0]]
     return starts[0]
+
+
+def _starts(fixed: Scan, moving: Scan, centres: np.ndarray) -> list[np.ndarray]:
+    """The locator's pose of two whole brains can be trusted. Of a slab it may be far off, and the headers right."""
+    if not (fixed.brain and moving.brain and fixed.has_brain and moving.has_brain):
+        return [np.eye(4), centres, _shift(_centre_of_mass(moving) - _centre_of_mass(fixed))]
+    located = np.linalg.inv(moving.brain.to_standard) @ fixed.brain.to_standard
+    is_clear = max(fixed.brain.misfit_mm, moving.brain.misfit_mm) < CLEAR_MISFIT_MM
+    if is_clear and fixed.known is None and moving.known is None:
+        return [located]
+    return [located, np.eye(4), _shift((located - np.eye(4))[:3] @ [*fixed.box.centre, 1])]
 
 
 def _fit(fixed: Scan, moving: Scan, grid: Grid, start: np.ndarray, rigid: bool) -> tuple[np.ndarray, float]:

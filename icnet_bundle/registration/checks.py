@@ -22,6 +22,7 @@ CONVINCING_FOR_ODD_BRAIN = 0.33
 CONVINCING_WITHOUT_BRAIN = 0.5
 LEAST_MASKED_SHARE = 0.2
 LEAST_OVERLAP = 0.15
+LEAST_INSIDE_SHARE = 0.03
 STRETCH_RANGE = (0.6, 1 / 0.6)
 ROUND_TRIP_POINTS = 50_000
 
@@ -57,8 +58,10 @@ class Comparison:
         if known := self.moving_known:
             shared &= Interpolator(known.data[None])(apply_matrix(known.grid.to_voxel, world))[0] > 0.99
         # The outline of any two stripped brains correlates, so only the inside tells.
-        inside = box_mean(shared.float(), 2) > 0.95
-        squared = local_correlation(self.fixed, warped, floor=1e-4)[inside].square()
+        for radius in (2, 1):  # The larger window may not fit into a thin slab.
+            if (inside := box_mean(shared.float(), radius) > 0.95).sum() > LEAST_INSIDE_SHARE * shared.sum():
+                break
+        squared = local_correlation(self.fixed, warped, radius, floor=1e-4)[inside].square()
         similarity = float(squared.mean(dtype=torch.float64)) if len(squared) else 0.0
         return Agreement(similarity, int(shared.sum()) / max(int(present.sum()), 1))
 
@@ -95,7 +98,8 @@ def doubts(fixed: Scan, moving: Scan, matrix: np.ndarray, affine: Agreement, fin
     stretches = np.linalg.svd(matrix[:3, :3], compute_uv=False)
     if not STRETCH_RANGE[0] < stretches.min() <= stretches.max() < STRETCH_RANGE[1]:
         reasons.append(f"the affine stretches by {stretches.min():.2f} to {stretches.max():.2f}")
-    if final.overlap < LEAST_OVERLAP:
+    is_matching_slab = moving.has_brain and affine.similarity > CONVINCING_WITHOUT_BRAIN
+    if final.overlap < LEAST_OVERLAP and not is_matching_slab:
         reasons.append(f"the moving image covers only {final.overlap:.0%} of the fixed one")
     # A model for other anatomy may have no affine stage to judge.
     stage, seen = ("affine", affine) if fixed.brain else ("registration", final)

@@ -3,6 +3,7 @@
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from .brain import Brain
 from .cuts import find_cuts
 
 BEYOND_CORE_MM = 30
+WIDEST_SULCUS_MM = 6.0
 LEAST_MISSING_MM3 = 4000.0
 
 
@@ -54,9 +56,17 @@ def _standard_core() -> Image:
 
 
 def _hidden_brain(kept: Tensor, grid: Grid, brain: Brain) -> Tensor:
-    """The brain that a mask hides. What it only shaves off the surface is background, and marks the outline."""
-    inside = brain.mask.data > 0.5
-    core = ~dilate(~inside, 2)
-    hidden = resample(Image(~kept, grid), brain.mask.grid, average=True) > 0.1
-    near_hidden_core = dilate(hidden & core, 3) & dilate(inside, 1)
-    return ~kept & (resample(Image(near_hidden_core, brain.mask.grid), grid) > 0.5)
+    """The brain that a mask hides: thick parts, and holes of any size.
+
+    What it only shaves off the surface or follows into the sulci is background, and marks the outline.
+    """
+    from scipy import ndimage  # Only masks pay for its import.
+
+    reach = max(1, round(WIDEST_SULCUS_MM / 2 / float(np.cbrt(grid.voxel_volume))))
+    thick = dilate(~dilate(kept, reach), reach + 1) & ~kept
+    inside, view = brain.mask.data > 0.5, brain.mask.grid
+    hidden_core = (resample(Image(thick, grid), view, average=True) > 0.1) & ~dilate(~inside, 2)
+    near_hidden_core = resample(Image(dilate(hidden_core, 3) & dilate(inside, 1), view), grid) > 0.5
+    parts, _ = ndimage.label(np.pad(~kept.cpu().numpy(), 1, constant_values=True), np.ones((3, 3, 3)))
+    holes = torch.from_numpy(parts[1:-1, 1:-1, 1:-1] > 1).to(kept.device)  # The first part is the outside.
+    return holes | (thick & near_hidden_core)

@@ -33,6 +33,7 @@ from .outcome import Outcome, progress
 
 FORMAT_VERSION = 1
 RECORD = "prepared.json"
+LEAST_SHOWN_SHARE = 0.9
 FOLDERS = {"images": ".nii.gz", "labels": ".nii.gz", "landmarks": ".csv", "masks": ".nii.gz", "affines": ".mat"}
 COPIED = ("participants.csv", "participants.tsv", "label_names.csv", "dseg.tsv")
 TEMPLATE_MASK = PACKAGE / "templates" / "colin27_mask.nii.gz"
@@ -71,8 +72,13 @@ def prepare_scan(image: Image, registrar: Registrar) -> Prepared:
     in_scan = grid.moved(result.affine)
     signal = Image(zero_background(image.data), image.grid)
     mask = resample(result.inverse.to("cpu").pull(read_image(TEMPLATE_MASK)), in_scan) > 0.5
+    doubts = list(result.report["reasons"])
+    if (known := result.moving.known_on(in_scan)) is not None:
+        whole, mask = int(mask.sum()), mask & (known.cpu() > 0.5)
+        if (share := int(mask.sum()) / max(whole, 1)) < LEAST_SHOWN_SHARE:
+            doubts.append(f"it shows only {share:.0%} of the cerebrum")
     values = normalise(resample(signal, in_scan, average=True) * mask, "colin27")
-    return Prepared(Image(values, grid), Image(mask, grid), result.affine, list(result.report["reasons"]))
+    return Prepared(Image(values, grid), Image(mask, grid), result.affine, doubts)
 
 
 def prepare(inputs: PathLike, output: PathLike, overwrite: bool = False) -> Outcome:

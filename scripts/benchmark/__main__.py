@@ -35,6 +35,8 @@ SUITES = {
         (accuracy.contrast, ("fast", "default")),
         (robustness.affine, ("affine",)),
         (robustness.rigid, ("affine",)),
+        (robustness.slabs, ("affine",)),
+        (robustness.masks, ("default",)),
         (robustness.lesion, ("default",)),
         (robustness.suspects, ("default",)),
         (robustness.misaligned, ("affine",)),

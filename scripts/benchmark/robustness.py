@@ -7,12 +7,13 @@ from itertools import pairwise
 import numpy as np
 import synthetic
 import torch
-from scoring import Row, dice, labels_of, manual_scans, validation_heads
+from scoring import Row, dice, dice_through, labels_of, manual_scans, validation_heads
 from tools import Bench, registrar, stem
 
 from icnet_bundle import Registrar
 from icnet_bundle.geometry import Grid, Image, apply_matrix, gaussian_blur, resample
 from icnet_bundle.geometry.grid import lattice
+from icnet_bundle.geometry.sampling import within
 from icnet_bundle.io import read_image
 
 AFFINE_CASES, BAD_CASES = 100, 60
@@ -68,6 +69,49 @@ def rigid(bench: Bench, tool: str) -> Iterator[Row]:
             found = apply_matrix(np.linalg.inv(pose) @ register(t1, Image(t2.data, t2.grid.moved(pose))).affine, brain)
             gap = (found - apply_matrix(clean.affine, brain)).norm(dim=0)
             yield {"case": f"{stem(path)} {seed}", "mean_mm": float(gap.mean()), "most_mm": float(gap.max())}
+
+
+def slabs(bench: Bench, tool: str) -> Iterator[Row]:
+    """Slabs of 30 to 60 mm at any tilt: rigidly onto the same head after a small movement, and by an affine onto
+    another person's. The miss is from the true matrix, or from that of the two whole heads, over the slab's brain."""
+    rigid = Registrar(transform="rigid")
+    for number, paths in enumerate(pairwise(validation_heads(bench.data))):
+        head, other, labels = *map(read_image, paths), labels_of(paths[0])
+        brain, random = (
+            apply_matrix(labels.grid.affine, labels.data.nonzero()[::20].T.double()),
+            np.random.default_rng(number),
+        )
+        between = registrar(tool)(head, other).affine
+        for degrees in random.choice([-25, 0, 15, 30, 45, 70, 90], 4, replace=False):
+            normal = np.array([0, -np.sin(np.radians(degrees)), np.cos(np.radians(degrees))])
+            centre = brain.mean(1).numpy() + normal * random.uniform(-40, 40)
+            slab = synthetic.tilted_slab(head, centre, random.uniform(30, 60), degrees)
+            seen = brain[:, within(apply_matrix(slab.grid.to_voxel, brain), slab.grid.shape) > 0]
+            moved = synthetic.turn(random, 6, centre, 6)
+            row: Row = {"case": f"{stem(paths[0])} {degrees}"}
+            for name, result, truth, limit in (
+                ("own", rigid(Image(head.data, head.grid.moved(moved)), slab), moved, 1),
+                ("other", registrar(tool)(other, slab), between, 10),
+            ):
+                miss = (apply_matrix(np.linalg.inv(result.affine), seen) - apply_matrix(truth, seen)).norm(dim=0).mean()
+                right, ok = bool(miss < limit), result.status == "ok"
+                row |= {
+                    f"{name}_right": right,
+                    f"{name}_wrong_but_ok": ok and not right,
+                    f"{name}_right_but_suspect": right and not ok,
+                }
+            yield row
+
+
+def masks(bench: Bench, tool: str) -> Iterator[Row]:
+    """The Dice lost when the moving scan's labelled voxels, which leave out the sulci, are given as its mask."""
+    for paths in list(pairwise(manual_scans(bench.data)))[:4]:
+        labels = [labels_of(path) for path in paths]
+        plain, masked = (
+            dice_through(registrar(tool)(*paths, moving_mask=mask).forward.to("cpu"), *labels)
+            for mask in (None, labels[1])
+        )
+        yield {"case": stem(paths[0]), "dice_lost": plain - masked}
 
 
 def lesion(bench: Bench, tool: str) -> Iterator[Row]:

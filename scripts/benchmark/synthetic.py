@@ -97,6 +97,13 @@ def with_noisy_air(head: Image, brain: Image, random: np.random.Generator) -> Im
     )
 
 
+def tilted_slab(image: Image, centre: np.ndarray, thickness_mm: float, degrees: float) -> Image:
+    """Slices on a grid of their own, tilted about the left-right axis."""
+    axes = Rotation.from_rotvec([degrees, 0, 0], degrees=True).as_matrix() * [1.5, 1.5, 2]
+    grid = Grid.around(centre, (128, 150, round(thickness_mm / 2)), axes)
+    return Image(resample(image, grid), grid)
+
+
 def slab(image: Image, centre_mm: float, thickness_mm: float) -> Image:
     """Axial slices only."""
     whole = upright(image)
