@@ -100,13 +100,19 @@ def with_surroundings(image: Tensor, inside: Tensor, position: Tensor) -> Tensor
     return image
 
 
-def field_of_view() -> Tensor:
-    """Mostly everything; else a slab or a cut box."""
+def field_of_view(position: Tensor) -> Tensor:
+    """Mostly everything; else a cut box, or a slab or one side of a plane at any angle to the head."""
     keep = torch.ones(SHAPE)
-    for axis, share in enumerate((0.08, 0.08, 0.25)):
+    for axis, share in enumerate((0.05, 0.05, 0.12)):
         if chance(share):
             offset = (torch.arange(SHAPE[axis]) - SHAPE[axis] / 2) * SPACING_MM - between(-30, 30)
             keep *= ((between(20, 85) - offset.abs()) / SPACING_MM).clamp(0, 1).view(-1, *[1] * (2 - axis))
+    if chance(0.35):
+        # Slabs are mostly tilted about the left-right axis.
+        normal = random.normal(size=3) * [1 if chance(0.3) else 0.1, 1, 1]
+        height = torch.einsum("c,cxyz->xyz", torch.tensor(normal / np.linalg.norm(normal)).float(), position)
+        depth = between(-10, 60) - height if chance(0.2) else between(14, 45) - (height - between(-45, 45)).abs()
+        keep *= (depth / SPACING_MM + 0.5).clamp(0, 1)
     return keep
 
 
@@ -130,11 +136,11 @@ def draw(person: Image) -> tuple[Tensor, Tensor, Tensor]:
         image, inside = (smooth_noise(int(between(4, 40))) + between(0, 3)).clamp(min=0), torch.zeros(SHAPE)
     image = image.clamp(min=0) ** np.exp(random.normal(0, 0.25)) * (smooth_noise(3) * between(0, 0.3)).exp()
     image = (image + torch.randn(SHAPE) * between(0, 0.05) * (image * 8).clamp(max=1)).clamp(min=0)
-    seen = field_of_view()
+    seen = field_of_view(position)
     return normalise(image * seen, "tissue") * between(0.8, 1.2), inside * seen, position
 
 
-def main(folder: str, output: str, steps: str = "12000", start: str = "") -> None:
+def main(folder: str, output: str, steps: str = "30000", start: str = "") -> None:
     torch.manual_seed(0)
     people, shares = read_people(Path(folder))
     network = load_weights(BrainLocator(), Path(start)) if start else BrainLocator()

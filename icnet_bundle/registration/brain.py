@@ -21,7 +21,8 @@ from .model import for_inference, load_weights
 VIEW_SHAPE = (40, 48, 40)
 LARGEST_VIEW = 96
 LEAST_VOLUME_ML = 200.0
-CLEAR_MISFIT_MM, WORST_MISFIT_MM = 2.8, 7.0  # an ordinary head fits within 2 mm
+CLEAR_MISFIT_MM, WORST_MISFIT_MM = 2.2, 7.0  # an ordinary head fits within 1.5 mm
+CLEARLY_BETTER = 0.7
 SIZE_RANGE = (0.6, 1.6)
 SIZE_PRIOR_MM = 8.0
 STRIPPED_SURROUNDINGS = 0.06
@@ -67,7 +68,9 @@ def locate(image: Image) -> Brain:
         return brain
     # The locator knows heads within 60 degrees of upright, and some quarter turn brings any head that close.
     surveys = sorted((_survey(image, axes) for axes in _quarter_turns()), key=lambda seen: seen.misfit_mm)
-    return min([brain, *(_look_closer(image, seen) for seen in surveys[:3])], key=lambda seen: seen.misfit_mm)
+    turned = min((_look_closer(image, seen) for seen in surveys[:3]), key=lambda seen: seen.misfit_mm)
+    # A thin slab fits nearly as well in several poses, and most heads are upright.
+    return turned if turned.misfit_mm < CLEARLY_BETTER * brain.misfit_mm else brain
 
 
 def _survey(image: Image, axes: np.ndarray) -> Brain:

@@ -24,7 +24,7 @@ from ..registration.scan import Scan
 from .cohort import Cohort
 from .config import label_ids, path_setting
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 OUTSIDE, UNLABELLED, FIRST_LABEL = 0, 1, 2
 KEPT_AROUND_MM = 20
 CURVE_KNOTS, CURVE_TOP = 512, 4.0

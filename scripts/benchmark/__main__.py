@@ -7,6 +7,7 @@ The checks of the other commands, which docs/commands.md describes, are scripts 
 """
 
 import argparse
+import re
 from itertools import islice
 from pathlib import Path
 
@@ -50,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("suites", nargs="*", default=["pairs", "speed"], help=", ".join(SUITES))
-    parser.add_argument("--tools", nargs="+", choices=[*PRESETS, *PEERS, "affine", "paper"])
+    parser.add_argument("--tools", nargs="+", help=", ".join([*PRESETS, *PEERS, "affine", "paper", "PRESET:RUN_DIR"]))
     parser.add_argument("--cases", type=int, help="stop after this many cases")
     parser.add_argument("--work", type=Path, default=Path("results/benchmark"), help="for fields and figures")
     parser.add_argument("--peers", type=Path, default=Path(".peers"), help="the peers' environment, made if missing")
@@ -62,7 +63,8 @@ def main() -> None:
         suite, usual_tools = SUITES[name]
         for tool in options.tools or usual_tools:
             rows = list(islice(suite(bench, tool), options.cases))
-            write_table(bench.work / f"{name}_{tool}.csv", list(rows[0]), [list(row.values()) for row in rows])
+            table = bench.work / f"{name}_{re.sub('[:/]', '_', tool)}.csv"
+            write_table(table, list(rows[0]), [list(row.values()) for row in rows])
             means = (f"{key} {np.mean([row[key] for row in rows]):.4f}" for key in rows[0] if key != "case")
             print(f"{name:10} {tool:13} {len(rows):3} cases:", ", ".join(means), flush=True)
 

@@ -60,10 +60,11 @@ class Bench:
 
 @cache
 def registrar(name: str) -> Registrar:
-    """A preset, `affine` for the affine stage alone, or `paper`."""
+    """A preset, `PRESET:RUN_DIR` for another model, `affine` for the affine stage alone, or `paper`."""
     if name == "affine":
         return Registrar(transform="affine")
-    return Registrar(model="paper") if name == "paper" else Registrar(name)
+    preset, _, model = name.partition(":")
+    return Registrar(model="paper") if name == "paper" else Registrar(preset, model=model or "default")
 
 
 def stem(path: Path) -> str:
