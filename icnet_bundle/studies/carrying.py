@@ -28,7 +28,7 @@ from ..io.points import check_points_ending, write_points
 from .outcome import Outcome, progress
 
 # The frames of a series that are resampled together share the work of finding their coordinates.
-VALUES_PER_PASS = 1 << 26
+VALUES_PER_PASS = 1 << 27
 LEAST_DETERMINANT = 1e-6
 
 
