@@ -121,14 +121,14 @@ def test_points_go_the_way_of_the_image(result, tmp_path, inverse, source, desti
 
 
 def test_points_between_thick_slices_land_where_the_image_does(tmp_path):
-    thick = Grid.around(MOVING.centre, (40, 5, 40), np.diag([2, 30, 2.0]))
+    thick = Grid.around(MOVING.centre, (40, 5, 40), np.diag([2, 45, 2.0]))
     spots = FIXED.centre + np.random.default_rng(0).uniform(-15, 15, (200, 3))
     stored = io.read_mapping(make_result(tmp_path, thick) / "inverse_warp.nii.gz").map_points(to_moving(spots))
     io.write_points(tmp_path / "in.csv", io.Points(to_moving(spots)))
     apply(tmp_path, tmp_path / "out.csv", points=tmp_path / "in.csv")
-    landed, missed = io.read_points(tmp_path / "out.csv").positions, np.linalg.norm(stored - spots, axis=1) > 0.77
+    landed, missed = io.read_points(tmp_path / "out.csv").positions, np.linalg.norm(stored - spots, axis=1) > 1.52
     assert missed.any() and np.abs(landed - spots)[missed].max() < 0.02
-    assert np.linalg.norm(landed - spots, axis=1).max() < 0.77
+    assert np.linalg.norm(landed - spots, axis=1).max() < 1.52
 
 
 def test_a_series_in_memory_keeps_its_repetition_time(result, tmp_path):

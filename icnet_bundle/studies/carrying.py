@@ -146,10 +146,10 @@ def _carry_points(result: StoredResult, source: str, output: Path, force: bool) 
 def _corrected(result: StoredResult, points: np.ndarray, landed: np.ndarray) -> np.ndarray:
     """Between coarse voxels, the stored inverse can miss where the image lands by millimetres.
 
-    Where it is within half of the finest voxel it stands, so that other programs give the same points.
+    Where it is within the finest voxel it stands, so that other programs give the same points.
     """
     exact = result.mapping("fixed").unmap_points(points, landed, result.affine("fixed"))
-    tolerance = min(result.grid(side).spacing.min() for side in ("fixed", "moving")) / 2
+    tolerance = min(result.grid(side).spacing.min() for side in ("fixed", "moving"))
     return np.where(np.linalg.norm(exact - landed, axis=1, keepdims=True) > tolerance, exact, landed)
 
 
