@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 
 from torch import distributed
@@ -88,7 +89,7 @@ def batch(
         if rank() == 0:
             manifest.write(folder)
         wait_for_all()
-        worker = _Worker(registrar, template, mask, [fixed, fixed_mask], folder, manifest, Thumbnails(template))
+        worker = _Worker(registrar, template, mask, [fixed, fixed_mask], folder, manifest)
         overview_due = 0.0
         for name in progress(own_share(manifest.scans), "scan", rank()):
             if rank() == 0 and time.monotonic() >= overview_due:
@@ -162,7 +163,10 @@ class _Worker:
     shared_inputs: list[object]
     folder: Path
     manifest: Manifest
-    thumbnails: Thumbnails
+
+    @cached_property
+    def thumbnails(self) -> Thumbnails:
+        return Thumbnails(self.template)
 
     def attempt(self, name: str, scan: ListedScan) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -134,21 +135,25 @@ def _carry_points(result: StoredResult, source: str, output: Path, force: bool) 
     outside = count_outside(points.positions, grid)
     if outside == len(points.positions) and not force:
         raise InputError(f"{source}: no point lies in the {result.source} image, in RAS mm; {result.hint}")
-    moved = result.mapping(result.source).map_points(points.positions, beyond=result.affine(result.source))
-    if not result.inverse:
-        moved = _corrected(result, points.positions, moved)
+    if result.inverse:
+        moved = result.mapping("fixed").map_points(points.positions, beyond=result.affine("fixed"))
+    else:
+        moved = _onto_fixed(result, points.positions)
     write_points(output, points.at(moved))
     return (
         [f"{source}: {outside} points lie outside the {result.source} image and follow the affine"] if outside else []
     )
 
 
-def _corrected(result: StoredResult, points: np.ndarray, landed: np.ndarray) -> np.ndarray:
-    """Between coarse voxels, the stored inverse can miss where the image lands by millimetres.
+def _onto_fixed(result: StoredResult, points: np.ndarray) -> np.ndarray:
+    """Between coarse voxels, the stored inverse can miss where the image lands by millimetres, and is corrected.
 
     Where it is within the finest voxel it stands, so that other programs give the same points.
     """
-    exact = result.mapping("fixed").unmap_points(points, landed, result.affine("fixed"))
+    with ThreadPoolExecutor(2) as pool:
+        forward, inverse = pool.map(result.mapping, ("fixed", "moving"))
+    landed = inverse.map_points(points, beyond=result.affine("moving"))
+    exact = forward.unmap_points(points, landed, result.affine("fixed"))
     tolerance = min(result.grid(side).spacing.min() for side in ("fixed", "moving"))
     return np.where(np.linalg.norm(exact - landed, axis=1, keepdims=True) > tolerance, exact, landed)
 
