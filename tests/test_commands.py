@@ -284,6 +284,16 @@ def test_any_column_of_text_names_points_and_an_atlass_own_columns_stay_behind()
     np.testing.assert_allclose(io.read_points("out.tsv").positions, SPOTS, atol=0.5)
 
 
+@pytest.mark.parametrize("title", ["label", "notes"])
+def test_ids_pair_points_beside_repeated_labels_or_free_text(title):
+    for number, path in enumerate(sorted(Path("atlases/landmarks").iterdir())):
+        points = io.read_points(path)
+        text = ["horn"] * 3 if title == "label" else [f"{name} by rater {number}" for name in points.names]
+        io.write_points(path, io.Points(points.positions, (("id", points.names), (title, text))))
+    assert icnet("landmarks scan.nii.gz --atlases atlases --output out.csv") == 0
+    np.testing.assert_allclose(io.read_points("out.csv").positions, SPOTS, atol=0.5)
+
+
 def test_atlas_points_outside_their_scan_are_refused(capsys):
     Path("atlases/landmarks/1.csv").write_text("name,x,y,z\nA,900,0,0\nB,900,5,0\nC,900,9,0\n")
     assert icnet("landmarks scan.nii.gz --atlases atlases --output out.csv") == 2

@@ -196,6 +196,10 @@ def test_ids_that_are_corrected_in_a_list_win(tmp_path):
     assert swapped == {"p2": "a.nii", "p1": "b.nii"}
 
 
+def test_another_list_with_the_same_ids_leaves_the_first_ones_results_alone(tmp_path):
+    assert ids_of(touch(tmp_path, "v1.nii"), ["v2.nii p1"], {"p1": "v1.nii"}) == {"p1_v2": "v2.nii"}
+
+
 def test_a_scan_listed_twice_under_other_ids_is_refused(tmp_path):
     (tmp_path / "list.csv").write_text("id,image\np1,a.nii\np2,a.nii\n")
     with pytest.raises(InputError, match="another id or mask"):
@@ -207,5 +211,15 @@ def test_files_of_one_name_go_to_the_scan_in_their_own_folder(root):
     scans = {"t1": Path("study/a/t1.nii"), "b_t1": Path("study/b/t1.nii"), "p3": Path("study/c/third.nii")}
     files = [Path(root, name) for name in ("b/t1_seg.nii", "stranger/t1_seg.nii", "a/t1_seg.nii", "third_seg.nii")]
     assert match_files(files, scans) == ({"b_t1": files[0], "t1": files[2], "p3": files[3]}, [files[1]])
-    with pytest.raises(InputError, match="fits both"):
-        match_files(files[:2], scans)
+    assert match_files(files[:2], scans) == ({"b_t1": files[0]}, [files[1]])
+
+
+def test_a_neighbours_file_is_not_taken_for_a_missing_one():
+    scans = {"p1_t1": Path("study/A/p1/t1.nii"), "p2_t1": Path("study/B/p2/t1.nii")}
+    files = [Path("study/A/p1/t1_seg.nii"), Path("study/B/p3/t1_seg.nii")]
+    assert match_files(files, scans) == ({"p1_t1": files[0]}, files[1:])
+
+
+def test_an_id_counts_before_another_scans_file_name():
+    files = [Path("seg/1/1.nii"), Path("seg/2/2.nii")]
+    assert match_files(files, {"1": Path("raw/2/2.nii"), "2": Path("raw/3/3.nii")})[0] == {"1": files[0], "2": files[1]}

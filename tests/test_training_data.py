@@ -22,6 +22,7 @@ from icnet_bundle.workflows.pairs import TrainingPairs
 from icnet_bundle.workflows.scans import FIRST_LABEL, ScanCache
 from icnet_bundle.workflows.trainer import Schedule
 
+SCANS = [f"./images/p{n}.nii.gz" for n in range(6)]
 SETTINGS = ModelSettings(spacing=1, alignment="centres")
 
 
@@ -69,7 +70,7 @@ def test_a_decathlon_list(dataset):
     [
         ("Participants.CSV", "id,set\n" + "".join(f"p{n}.nii.gz,{'test' if n > 3 else 'train'}\n" for n in range(6))),
         ("participants.tsv", "id\tsplit\n" + "".join(f"p{n}\t{'test' if n > 3 else 'train'}\n" for n in range(6))),
-        ("dataset.json", json.dumps({"training": [{"image": f"p{n}.nii"} for n in range(4)], "testing": ["p4", "p5"]})),
+        ("dataset.json", json.dumps({"training": SCANS[:4], "testing": [*SCANS[4:], "imagesTs/p0.nii.gz"]})),
     ],
 )
 def test_a_split_is_found_wherever_users_keep_it(dataset, name, text):
@@ -78,13 +79,14 @@ def test_a_split_is_found_wherever_users_keep_it(dataset, name, text):
     assert [case.id for case in load_cohort(dataset).part("test")] == ["p4", "p5"]
 
 
-def test_a_list_tells_freesurfers_scans_apart_by_their_folders(dataset):
+def test_a_list_tells_freesurfers_scans_apart_by_their_folders(dataset, monkeypatch):
     for person in "ab":
         (dataset / person / "mri").mkdir(parents=True)
         shutil.copy(dataset / "images/p0.nii.gz", dataset / person / "mri/norm.nii.gz")
     content = {"train": [{"image": "a/mri/norm.nii.gz"}], "val": [{"image": "b/mri/norm.nii.gz"}]}
     (dataset / "list.json").write_text(json.dumps(content))
-    assert load_cohort(dataset / "list.json").split == {"a_mri_norm": "training", "b_mri_norm": "validation"}
+    monkeypatch.chdir(dataset)
+    assert load_cohort("list.json").split == {"a_mri_norm": "training", "b_mri_norm": "validation"}
 
 
 def test_labelled_scans_pair_with_each_other_and_a_lone_one_with_someone_held_out(dataset):

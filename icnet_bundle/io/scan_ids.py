@@ -1,5 +1,6 @@
 """The ids of a batch's scans. They name the result folders, so one person's must never pass to another."""
 
+import os
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -31,8 +32,11 @@ def assign_ids(
             ids[scan] = name
             taken.add(_folded(name))
 
+    paths = {str(scan.path) for scan in scans}
+    # Another visit's list may use the same ids, and must not take the results of scans that are still there.
+    reserved = {_folded(name) for name, path in earlier.items() if path not in paths and os.path.lexists(path)}
     for scan in scans:
-        if scan.id and wanted[_folded(listed := _candidates(scan)[0])] == 1:
+        if scan.id and wanted[_folded(listed := _candidates(scan)[0])] == 1 and _folded(listed) not in reserved:
             give(scan, listed)
     known = {path: name for name, path in earlier.items()}
     for scan in scans:

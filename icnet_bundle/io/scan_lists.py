@@ -43,8 +43,10 @@ def list_scans(inputs: Iterable[PathLike], outside: Path) -> list[ListedScan]:
                 f"{source}: holds no scans; to search below a folder, give a glob such as 'DIR/**/*.nii.gz'"
             )
         for scan in found:
-            first = scans.setdefault(scan.path, scan)
-            if first != scan and scan != ListedScan(scan.path):
+            bare = ListedScan(scan.path)
+            if scans.get(scan.path, bare) == bare:
+                scans[scan.path] = scan
+            elif scan not in (bare, scans[scan.path]):
                 raise InputError(f"{source}: lists {scan.path} again, with another id or mask")
     if not scans:
         raise InputError("no scans were given")

@@ -73,12 +73,18 @@ def _shared_columns(marked: list[Points]) -> tuple[tuple[str, list[str]], ...]:
 
 def _in_order_of(first: Points, other: Points) -> np.ndarray:
     """`other`'s positions, under a naming that both files share, or in their own order if either names nothing."""
-    ours, theirs = _namings(first), _namings(other)
+    ours, theirs = _namings(first, other), _namings(other, first)
+
+    def names_agree(order: list[int]) -> bool:
+        spelt = [[cells for key, cells in naming.items() if key != "id"] for naming in (ours, theirs)]
+        return not all(spelt) or any([cells[index] for index in order] in spelt[0] for cells in spelt[1])
+
     for (our_key, wanted), (their_key, names) in product(ours.items(), theirs.items()):
-        # Beside names that disagree, equal ids are only Slicer's running numbers.
-        overruled = our_key == their_key == "id" and min(len(ours), len(theirs)) > 1
-        if len(set(names)) == len(names) and sorted(names) == sorted(wanted) and not overruled:
-            return other.positions[[names.index(name) for name in wanted]]
+        if len(set(names)) == len(names) and sorted(names) == sorted(wanted):
+            order = [names.index(name) for name in wanted]
+            # Beside names that disagree, equal ids are only Slicer's running numbers.
+            if (our_key, their_key) != ("id", "id") or names_agree(order):
+                return other.positions[order]
     same_names = any(names in theirs.values() for key, names in ours.items() if key != "id")
     if len(other.positions) == len(first.positions) and (same_names or not ours or not theirs):
         return other.positions
@@ -87,13 +93,18 @@ def _in_order_of(first: Points, other: Points) -> np.ndarray:
     raise InputError(f"{other.name}: does not list the same points as {first.name} ({cause})")
 
 
-def _namings(points: Points) -> dict[str, list[str]]:
-    """The columns that name the points, without case. Failing the usual ones, any text that tells them all apart."""
+def _namings(points: Points, other: Points) -> dict[str, list[str]]:
+    """The columns that name the points, without case.
+
+    Failing the usual ones, that is any text that tells them all apart and mostly recurs in the `other` file.
+    """
     columns = {key: cells for key in NAME_COLUMNS if (cells := points.column(key))}
     if columns.keys() <= {"id"}:
+        elsewhere = {cell.strip() for _, cells in other.columns for cell in cells if not NUMBER.fullmatch(cell.strip())}
+        guessed = {column_key(title): [cell.strip() for cell in cells] for title, cells in points.columns}
         columns = {
-            title: cells
-            for title, cells in points.columns
-            if len(set(cells)) == len(cells) > 1 and not any(NUMBER.fullmatch(cell.strip()) for cell in cells)
+            key: cells
+            for key, cells in guessed.items()
+            if key != "id" and len(set(cells)) == len(cells) < 2 * len(elsewhere.intersection(cells))
         } | columns
-    return {key: [cell.strip().casefold() for cell in cells] for key, cells in columns.items()}
+    return {key: [cell.casefold() for cell in cells] for key, cells in columns.items()}

@@ -51,7 +51,8 @@ class TrainedRun:
             TEMPLATE_ID, "", Path(template["image"]), template["labels"] and Path(template["labels"])
         )
         cohort = replace(cohort, split=self._split_of(cohort), template=fixed or None)
-        for name in (TEST, VALIDATION, UNSEEN):
+        # A part without labels has no Dice, so it comes last.
+        for name in sorted((TEST, VALIDATION, UNSEEN), key=lambda name: not any(c.labels for c in cohort.part(name))):
             if cases := cohort.part(name):
                 logger.info("Scoring the %d %s scans of %s.", len(cases), name, cohort.source)
                 return cohort.pairs(cases)

@@ -4,8 +4,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from monai.data import load_decathlon_datalist
-
 from ..errors import InputError
 from ..io import Case, read_json
 from ..io.datasets import list_files
@@ -26,9 +24,9 @@ def split_of_folder(folder: Path, cases: list[Case]) -> dict[str, str]:
         if path.stem.lower() == "participants" and (split := _read_participants(path, people)) is not None:
             return _complete(split, cases, f"{path}: has no row")
     if (path := folder / "dataset.json").is_file():
-        split = {}
-        for part, image, _ in _entries(path):
-            if person := people.get(stem_of(image)):
+        split, owners = {}, {case.image.resolve(): case.person for case in cases}
+        for part, entry in _raw_entries(path):
+            if isinstance(image := entry.get("image"), str) and (person := owners.get((folder / image).resolve())):
                 _assign(split, person, part, path)
         if set(split.values()) - {TRAINING}:
             return _complete(split, cases, f"{path}: has no entry")
@@ -37,7 +35,12 @@ def split_of_folder(folder: Path, cases: list[Case]) -> dict[str, str]:
 
 def read_data_list(path: Path) -> tuple[list[Case], dict[str, str]]:
     """A Decathlon list's cases, sorted by name, and each person's part."""
-    entries = _entries(path)
+    folder = path.absolute().parent
+    with reading(path):
+        entries = [
+            (part, folder / entry["image"], folder / entry["label"] if entry.get("label") else None)
+            for part, entry in _raw_entries(path)
+        ]
     if TRAINING not in {part for part, *_ in entries}:
         raise InputError(f"{path}: is not a Decathlon data list, since it has no training entries")
     if any(labels for *_, labels in entries):
@@ -48,29 +51,22 @@ def read_data_list(path: Path) -> tuple[list[Case], dict[str, str]]:
     split: dict[str, str] = {}
     for part, image, labels in entries:
         name = names[image]
-        case = Case(name, name.split("_")[0] if name.startswith("sub-") else name, image, labels and Path(labels))
+        case = Case(name, name.split("_")[0] if name.startswith("sub-") else name, image, labels)
         if cases.setdefault(name, case) != case:
             raise InputError(f"{path}: two scans are called {name}")
         _assign(split, case.person, part, path)
     return [cases[name] for name in sorted(cases)], split
 
 
-def _entries(path: Path) -> list[tuple[str, Path, Any]]:
-    """Each part, image and labels of a data list."""
+def _raw_entries(path: Path) -> list[tuple[str, dict[str, Any]]]:
+    """Each entry of a data list, with its part. Test entries are often a bare path."""
     content = read_json(path)
-    keys = [key for key in content if key in SPLIT_NAMES] if isinstance(content, dict) else []
-    with reading(path):
-        return [
-            (SPLIT_NAMES[key], Path(entry["image"]), entry.get("label"))
-            for key in keys
-            for entry in _listed(path, key, content[key])
-        ]
-
-
-def _listed(path: Path, key: str, entries: list[Any]) -> list[dict[str, Any]]:
-    if all(isinstance(entry, str) for entry in entries):
-        return [{"image": path.parent / entry} for entry in entries]
-    return load_decathlon_datalist(path, data_list_key=key)
+    return [
+        (SPLIT_NAMES[key], entry if isinstance(entry, dict) else {"image": entry})
+        for key, entries in (content.items() if isinstance(content, dict) else ())
+        if key in SPLIT_NAMES and isinstance(entries, list)
+        for entry in entries
+    ]
 
 
 def _distinct_names(images: set[Path]) -> dict[Path, str]:
