@@ -4,6 +4,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from itertools import pairwise
+from pathlib import Path
 
 from scoring import Row, manual_scans
 from timing import timed
@@ -25,6 +26,10 @@ print((times[-1] - times[1]) / (len(times) - 2))
 """
 
 
+def _timed(bench: Bench, tool: str, fixed: Path, moving: Path) -> dict[str, float]:
+    return timed(*bench.command(tool, fixed, moving, bench.work / "timed" / tool), may_be_suspect=False)
+
+
 def speed(bench: Bench, tool: str) -> Iterator[Row]:
     """From the raw files to the written result; for our presets also each further pair in a Python process."""
     pairs, folder = [list(pairwise(manual_scans(bench.data)))[number] for number in TIMED_PAIRS], bench.work / "timed"
@@ -34,7 +39,7 @@ def speed(bench: Bench, tool: str) -> Iterator[Row]:
         command = [sys.executable, "-c", MANY_PAIRS, tool, folder / tool, *scans]
         further["further_pair_seconds"] = float(subprocess.check_output(command))
     for fixed, moving in pairs:
-        yield {"case": stem(fixed), **timed(*bench.command(tool, fixed, moving, folder / tool)), **further}
+        yield {"case": stem(fixed), **_timed(bench, tool, fixed, moving), **further}
 
 
 def large(bench: Bench, tool: str) -> Iterator[Row]:
@@ -45,5 +50,5 @@ def large(bench: Bench, tool: str) -> Iterator[Row]:
         grid = image.grid.around(image.grid.centre, (394, 466, 382), image.grid.affine[:3, :3] / 2)
         fine.append(bench.work / "inputs" / f"{stem(scan)}_fine.nii.gz")
         write_image(fine[-1], Image(resample(image, grid).round().short(), grid))
-    usual, big = (timed(*bench.command(tool, *scans, bench.work / "timed" / tool)) for scans in (pair, fine))
+    usual, big = (_timed(bench, tool, *scans) for scans in (pair, fine))
     yield {"case": stem(pair[0]), **big, "times_1_mm": float(big["seconds"]) / float(usual["seconds"])}

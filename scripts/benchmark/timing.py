@@ -13,13 +13,13 @@ from icnet_bundle.io import read_json, write_json
 ICNET = (sys.executable, "-m", "icnet_bundle.cli")
 
 
-def timed(*command: object) -> dict[str, float]:
+def timed(*command: object, may_be_suspect: bool = True) -> dict[str, float]:
     """Runs a command to its end. `cpu_seconds` is the figure to trust on a busy machine."""
     start = time.perf_counter()
     process = subprocess.Popen([str(word) for word in command], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode not in (0, 3):
+    if process.returncode not in ((0, 3) if may_be_suspect else (0,)):
         raise subprocess.CalledProcessError(process.returncode, process.args)
     return {
         "seconds": round(time.perf_counter() - start, 2),
