@@ -3,13 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError
-
-
-def one_of(name: str, value: str, *allowed: str) -> str:
-    if value not in allowed:
-        raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
-    return value
+from ..options import one_of
 
 
 def precise(values: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from ..geometry import compose, determinant, forward_slopes, warp
-from .base import ReducedLoss, alike, as_field, one_of
+from ..options import one_of
+from .base import ReducedLoss, alike, as_field
 
 
 class SmoothnessLoss(ReducedLoss):

@@ -14,6 +14,7 @@ from .. import networks
 from ..errors import InputError
 from ..io import bundle_file
 from ..networks.locator import BrainLocator
+from ..options import one_of
 
 FORMAT_VERSION = 1
 SETTINGS_FILE, WEIGHTS_FILE = "model.json", "model.pt"
@@ -49,8 +50,7 @@ class ModelSettings:
     def __post_init__(self) -> None:
         choices = {"network": networks.PAIR_NETWORKS, "normalisation": NORMALISATIONS, "alignment": ALIGNMENTS}
         for name, allowed in choices.items():
-            if getattr(self, name) not in allowed:
-                raise InputError(f"{name} must be one of {', '.join(allowed)}, not {getattr(self, name)!r}")
+            one_of(name, getattr(self, name), *allowed)
         if not 0 < self.spacing < math.inf or not 0 < self.stride <= self.window:
             raise InputError("spacing must be positive, and stride between 1 and the window")
 

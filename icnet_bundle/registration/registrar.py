@@ -15,6 +15,7 @@ from ..geometry import Image
 from ..geometry.precision import full_precision
 from ..io import ImageSource, check_result_folder
 from ..io.images import shear_notes
+from ..options import one_of
 from ..process import keep_freed_memory
 from .affine import align_scans
 from .export import field_on
@@ -54,10 +55,8 @@ class Registrar:
         device: str | torch.device | None = None,
         inferer: Inferer | None = None,
     ) -> None:
-        for name, value, allowed in (("preset", preset, tuple(PRESETS)), ("transform", transform, TRANSFORMS)):
-            if value not in allowed:
-                raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
-        self.preset, self.transform, self.device = preset, transform, usable_device(device)
+        self.preset, self.transform = one_of("preset", preset, *PRESETS), one_of("transform", transform, *TRANSFORMS)
+        self.device = usable_device(device)
         self.model = model if isinstance(model, Model) else Model.load(model)
         keep_freed_memory()
         self._predict = Predictor(self.model, self.device, inferer)

@@ -14,6 +14,7 @@ from ..io.datasets import read_label_names
 from ..io.files import PathLike
 from ..io.images import check_image_ending, shear_notes, without_shear
 from ..io.matching import stem_of
+from ..options import one_of
 from ..registration import Model, Registrar
 from ..registration.intensity import normalise, zero_background
 from ..registration.similarity import local_correlation
@@ -57,8 +58,7 @@ def segment(
         fusion: `local` weights each atlas at each voxel by its correlation with the scan there. `majority` is the
             ICNet paper's plain vote.
     """
-    if fusion not in FUSIONS:
-        raise InputError(f"fusion must be one of {', '.join(FUSIONS)}, not {fusion!r}")
+    one_of("fusion", fusion, *FUSIONS)
     panel: Panel[_Ballot] = Panel(atlases, "labels")
     output = Path(output)
     check_image_ending(output)

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..errors import InputError
 from ..geometry import box_mean
-from ..options import switch
+from ..options import one_of, switch
 from .scans import FIRST_LABEL, OUTSIDE
 
 CHOICES = {"flip": ("none", "pair", "each"), "stripping": ("usual", "tight", "varied")}
@@ -73,8 +72,7 @@ class Augmentation:
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():
-            if (value := getattr(self, name)) not in allowed:
-                raise InputError(f"--augmentation#{name}: must be one of {', '.join(allowed)}, not {value!r}")
+            one_of(f"--augmentation#{name}:", getattr(self, name), *allowed)
         for name in ("sharpness", "artefacts"):
             object.__setattr__(self, name, switch(f"augmentation#{name}", getattr(self, name)))
 

@@ -69,6 +69,13 @@ class RegisteredPair:
 
     def region(self, side: int) -> Tensor:
         """The labelled voxels, or else those with signal, on the forward (0) or the inverse (1) mapping's grid."""
+        return self._regions[side]
+
+    @cached_property
+    def _regions(self) -> list[Tensor]:
+        return [self._find_region(side) for side in (0, 1)]
+
+    def _find_region(self, side: int) -> Tensor:
         labels = self.labels[side]
         if labels is not None and labels.data.any():
             return without_shear(labels).data != 0

@@ -42,7 +42,7 @@ def choose_settings(
     if spacing is None:
         grids = [read_grid(case.image) for case in cases]
         own = np.median([grid.voxel_volume ** (1 / 3) for grid in grids])
-        fitting = 0 if patch else np.median([(grid.spacing * grid.shape).max() for grid in grids]) / SHIPPED.window
+        fitting = 0 if patch else np.median([grid.extent.max() for grid in grids]) / SHIPPED.window
         spacing = SHIPPED.spacing if alignment == "brain" else round(float(max(own, fitting)), 3)
     spacing = positive_number("spacing", spacing)
     if patch is not None and whole_number("patch", patch) % 8:
