@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import icnet_bundle
-from icnet_bundle.cli import COMMANDS, run
+from icnet_bundle.cli import run
+from icnet_bundle.commands import COMMANDS
 from icnet_bundle.errors import InputError
 from icnet_bundle.studies.outcome import Outcome
 

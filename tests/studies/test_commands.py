@@ -11,7 +11,7 @@ import torch
 from study_support import SPOTS, agrees, icnet
 
 from icnet_bundle import io
-from icnet_bundle.cli import COMMANDS
+from icnet_bundle.commands import COMMANDS
 from icnet_bundle.geometry import Image
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -14,7 +14,8 @@ import torch
 from brains import ball, brain, grid, noisy, pose, waves, world
 
 from icnet_bundle import Route, apply, io, longitudinal, morphometry, template
-from icnet_bundle.cli import COMMANDS, run
+from icnet_bundle.cli import run
+from icnet_bundle.commands import COMMANDS
 from icnet_bundle.errors import InputError
 from icnet_bundle.geometry import Image
 from icnet_bundle.registration import ModelSettings, Registrar
