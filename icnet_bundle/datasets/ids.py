@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..io.batches import MANIFEST, PAGE, SUMMARY
 from ..io.results import RESULT_FILES, stored_identity
-from .naming import Naming, folded
+from .naming import Naming, folded, stem_of
 from .records import ScanRecord
 
 Fingerprint = Callable[[Path], str | None]
@@ -40,21 +40,21 @@ def assign_ids(
 def _follow_moves(
     naming: Naming, scans: list[ScanRecord], folder: Path, others: dict[str, Path], fingerprint: Fingerprint
 ) -> None:
-    """Knows a moved scan by its file's name and its content, or, before it has a result, by moving with the rest."""
-    file_names, parents = {scan.image.name for scan in scans}, {scan.image.parent.name for scan in scans}
+    """Knows a moved scan by its name and its content, or, before it has a result, by moving with the rest."""
+    stems, parents = {stem_of(scan.image) for scan in scans}, {scan.image.parent.name for scan in scans}
     # A file that is still there counts only if its folder was copied: other jobs' scans must stay their own.
     left = {
         name: path
         for name, path in others.items()
-        if path.name in file_names and (path.parent.name in parents or not os.path.lexists(path))
+        if stem_of(path) in stems and (path.parent.name in parents or not os.path.lexists(path))
     }
     contents = {name: stored_identity(folder / name).get("moving") for name in left if naming.is_free(name)}
-    results = {(left[name].name, content): name for name, content in contents.items() if content}
+    results = {(stem_of(left[name]), content): name for name, content in contents.items() if content}
     old_roots: dict[Path, Path] = {}
     for scan in scans if results else ():
-        if name := results.get((scan.image.name, fingerprint(scan.image) or "")):
+        if name := results.get((stem_of(scan.image), fingerprint(scan.image) or "")):
             naming.give(scan, name)
-            old, new = left[name], scan.image
+            old, new = left[name].parent, scan.image.parent
             while new.name and old.name == new.name:
                 old, new = old.parent, new.parent
             old_roots[new] = old

@@ -10,13 +10,21 @@ from .naming import less_suffix, stem_of
 
 DERIVATIVE_ENTITY = re.compile(r"_(desc|atlas|seg|label)-[^_]+")
 LESION_SUFFIX = re.compile(r"_((label|desc)-)?lesions?(_?(mask|roi|seg))?$", re.IGNORECASE)
+MARKS_SUFFIX = re.compile(r"_(d?seg|mask|labels?|lesions?(_?(mask|roi|seg))?)$", re.IGNORECASE)
 
 Item = TypeVar("Item")
 Key = tuple[int, str]
 
 
 def is_named_like(file: Path, name: str) -> bool:
-    return not set(_keys(stem_of(file))).isdisjoint(_keys(name))
+    return not set(_file_keys(file)).isdisjoint(_keys(name))
+
+
+def marks_among(files: list[Path]) -> list[Path]:
+    """Those that are named as the mask, lesion or labels of another one in their folder."""
+    marks = [file for file in files if MARKS_SUFFIX.search(stem_of(file))]
+    scans = {(file.parent, key) for file in set(files) - set(marks) for key in _keys(stem_of(file))}
+    return [file for file in marks if any((file.parent, key) in scans for key in _file_keys(file))]
 
 
 def match_files(files: list[Path], scans: dict[str, Path]) -> tuple[dict[str, Path], list[Path]]:
@@ -33,8 +41,11 @@ def match_files(files: list[Path], scans: dict[str, Path]) -> tuple[dict[str, Pa
     namesakes = {key: _Namesakes({scan: folders[scan] for scan in ids}) for key, ids in by_file.items() if ids[1:]}
     is_flat = len(files) > 1 and len({file.parent for file in files}) == 1
     claims = defaultdict(list)
+    folders_by_name: dict[str, set[str]] = defaultdict(set)
     for file in files:
-        key = next((key for key in _keys(stem_of(file)) if key in by_id or key in by_file), (0, ""))
+        folders_by_name[file.name] |= folder_names(file)
+    for file in files:
+        key = next((key for key in _file_keys(file) if key in by_id or key in by_file), (0, ""))
         ids = by_id.get(key, [])
         fits = (namesakes[key].owners_of(file) or ids * is_flat) if key in namesakes else ids or by_file.get(key, [])
         if len(fits) > 1:
@@ -46,7 +57,9 @@ def match_files(files: list[Path], scans: dict[str, Path]) -> tuple[dict[str, Pa
         file, *rivals = greatest({file: len(folder_names(file) & folders[scan]) for file in claiming})
         if rivals:
             raise InputError(f"{rivals[0]}: belongs to the same scan as {file}; keep one of them")
-        matched[scan] = file
+        # Where files of one name differ by a folder that the scan has too, one without it is another person's.
+        if folders[scan] & folders_by_name[file.name] <= folder_names(file):
+            matched[scan] = file
     return matched, sorted(set(files) - set(matched.values()))
 
 
@@ -81,6 +94,12 @@ def _keys(stem: str) -> list[Key]:
     """A name under each rule of matching, strictest first."""
     plainest = DERIVATIVE_ENTITY.sub("", less_suffix(LESION_SUFFIX.sub("", stem)))
     return list(enumerate([stem, less_suffix(stem), plainest]))
+
+
+def _file_keys(file: Path) -> list[Key]:
+    """`_keys`, where a suffix may also follow the scan's whole name, as in `anna_T1w_mask`."""
+    whole, *looser = _keys(stem := stem_of(file))
+    return [whole, (0, MARKS_SUFFIX.sub("", LESION_SUFFIX.sub("", stem))), *looser]
 
 
 def _index(names: dict[str, str]) -> dict[Key, list[str]]:

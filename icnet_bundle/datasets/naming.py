@@ -21,6 +21,7 @@ LONGEST_ID_BYTES = 150
 ENDINGS = sorted(IMAGE_ENDINGS + POINT_ENDINGS, key=len, reverse=True)
 BIDS_NAME = re.compile(r"(sub-[^_]+(?:_[^_-]+-[^_]+)*)_[A-Za-z][A-Za-z0-9]*")
 SESSION = re.compile(r"(?:^|_)(ses-[^_]+)")
+NUMBER = re.compile(r"(\d+(?:\.\d+)?)")
 COMMON_SUFFIX = re.compile(r"_(T1w|T2w|PDw|FLAIR|UNIT1|dseg|seg|mask|labels?|landmarks)$", re.IGNORECASE)
 
 
@@ -33,6 +34,12 @@ def stem_of(path: Path) -> str:
 def less_suffix(stem: str) -> str:
     bids = BIDS_NAME.fullmatch(stem)
     return bids[1] if bids else COMMON_SUFFIX.sub("", stem)
+
+
+def natural_order(path: Path) -> list[list[str | float]]:
+    """A key to sort by name, with numbers by their value, so that month 6 comes before month 12."""
+    names = (NUMBER.split(name) for name in (*path.parent.parts, stem_of(path)))
+    return [[float(piece) if index % 2 else piece for index, piece in enumerate(name)] for name in names]
 
 
 def person_of(name: str) -> str:

@@ -14,7 +14,8 @@ from ..io.images import IMAGE_ENDINGS
 from . import bids
 from .folders import list_files
 from .lists import LIST_ENDINGS, read_list
-from .matching import folder_names, match_files
+from .matching import folder_names, marks_among, match_files
+from .naming import natural_order
 from .records import ScanRecord
 
 
@@ -24,7 +25,7 @@ def list_scans(inputs: Iterable[PathLike], outside: Path) -> tuple[list[ScanReco
     The scans have only the names that a list gives them. Searches pass over what lies in the folder `outside`.
     """
     scans: dict[Path, ScanRecord] = {}
-    notes = []
+    notes, listed = [], set()
     for source in map(as_path, inputs):
         is_list = source.suffix.lower() in LIST_ENDINGS
         found, remarks = read_list(source) if is_list else _search(source, absolute(outside))
@@ -32,6 +33,7 @@ def list_scans(inputs: Iterable[PathLike], outside: Path) -> tuple[list[ScanReco
             advice = "to search below a folder, give a glob such as 'DIR/**/*.nii.gz'"
             raise InputError(f"{source}: holds no scans; {remarks[0] if remarks else advice}")
         notes += remarks
+        listed |= {scan.image for scan in found if is_list}
         for scan in found:
             bare = ScanRecord.of(scan.image)
             if scans.get(scan.image, bare) == bare:
@@ -40,6 +42,13 @@ def list_scans(inputs: Iterable[PathLike], outside: Path) -> tuple[list[ScanReco
                 raise InputError(f"{source}: lists {scan.image} again, with another id or mask")
     if not scans:
         raise InputError("no scans were given")
+    if marks := [path for path in marks_among(list(scans)) if path not in listed]:
+        notes.append(
+            f"{marks[0]}: is one of {len(marks)} files that are not taken as scans, since they are named as another "
+            "scan's mask, lesion or labels"
+        )
+    for path in marks:
+        del scans[path]
     return list(scans.values()), notes
 
 
@@ -117,4 +126,4 @@ def _search(source: Path, outside: Path) -> tuple[list[ScanRecord], list[str]]:
         scans = [path for path in scans if not (path.parent / "report.json").exists()]
     else:
         scans = [path for path in scans if not absolute(path).is_relative_to(outside)]
-    return [ScanRecord.of(absolute(path)) for path in scans], notes
+    return [ScanRecord.of(absolute(path)) for path in sorted(scans, key=natural_order)], notes

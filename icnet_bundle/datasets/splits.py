@@ -13,6 +13,7 @@ from .records import ScanRecord
 
 TRAINING, VALIDATION, TEST = SPLITS = ("training", "validation", "test")
 SPLIT_NAMES = {"train": TRAINING, "val": VALIDATION, "valid": VALIDATION, "testing": TEST} | {s: s for s in SPLITS}
+DATA_LIST = "dataset.json"
 SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 ID_COLUMNS = ("participant_id", "id", "subject_id", "subject")
 
@@ -23,7 +24,7 @@ def split_of_folder(folder: Path, scans: list[ScanRecord]) -> dict[str, str]:
     for path in list_files(folder, (".csv", ".tsv")):
         if path.stem.lower() == "participants" and (split := _read_participants(path, people)) is not None:
             return _complete(split, scans, f"{path}: has no row")
-    if (path := folder / "dataset.json").is_file():
+    if (path := folder / DATA_LIST).is_file():
         split, owners = {}, {scan.image.resolve(): scan.person for scan in scans}
         for part, entry in _raw_entries(path):
             if isinstance(image := entry.get("image"), str) and (person := owners.get((folder / image).resolve())):

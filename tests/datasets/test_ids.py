@@ -83,3 +83,8 @@ def test_scans_without_a_result_move_with_the_study(tmp_path):
     earlier = {"done": str(tmp_path / "old/a/t1.nii"), "waiting": str(tmp_path / "old/b/t1.nii")}
     scans = [ScanRecord.of(tmp_path / f"new/{name}/t1.nii") for name in "ba"]
     assert [scan.id for scan in assign_ids(scans, tmp_path / "out", earlier, Path.read_text)] == ["waiting", "done"]
+
+
+def test_a_scan_that_was_zipped_keeps_its_id(tmp_path):
+    (tmp_path / "anna.nii.gz").write_text("anna.nii")
+    assert list(ids_of(tmp_path, ["anna.nii.gz"], {"anna": "anna.nii"})) == ["anna"]

@@ -52,3 +52,17 @@ def test_a_thousand_namesakes_each_get_their_own_file():
     files = ["labels" / folder / "t1_seg.nii.gz" for folder in folders]
     matched, spare = match_files(files, {str(n): "raw" / folder / "t1.nii.gz" for n, folder in enumerate(folders)})
     assert list(matched.values()) == files and list(matched) == list(map(str, range(1000))) and not spare
+
+
+def test_a_person_outside_the_batch_does_not_fill_a_gap_in_it():
+    scans = {"1_t1": Path("raw/a/1/t1.nii"), "2_t1": Path("raw/a/2/t1.nii")}
+    files = [Path("seg/a/1/t1_seg.nii"), Path("seg/b/1/t1_seg.nii"), Path("seg/b/2/t1_seg.nii")]
+    assert match_files(files, scans)[0] == {"1_t1": files[0]}
+
+
+@pytest.mark.parametrize("person", ["anna", "sub-1_ses-a"])
+@pytest.mark.parametrize("suffix", ["mask", "seg", "lesion_mask"])
+def test_a_scans_full_name_and_a_suffix_name_that_scan(person, suffix):
+    scans = {contrast: Path(f"{person}_{contrast}.nii") for contrast in ("T1w", "FLAIR")}
+    files = {contrast: Path(f"{person}_{contrast}_{suffix}.nii") for contrast in scans}
+    assert match_files(list(files.values()), scans) == (files, [])

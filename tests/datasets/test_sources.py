@@ -97,3 +97,18 @@ def test_unfetched_links_are_listed(tmp_path, source):
         link.symlink_to("../../.git/annex/objects/absent")
     (scan,), _ = list_scans([tmp_path / source], tmp_path / "out")
     assert scan.image == (links[1].parent if source == "dicom" else links[0])
+
+
+@pytest.mark.parametrize("pattern", ["m{}.nii", "sub-1/ses-m{0}/anat/sub-1_ses-m{0}_T1w.nii"])
+def test_numbers_in_names_are_sorted_by_value(tmp_path, pattern):
+    names = [pattern.format(month) for month in (3, 3.5, 6, 12)]
+    found, _ = list_scans([touch(tmp_path, *names)], tmp_path / "out")
+    assert [scan.image for scan in found] == [tmp_path / name for name in names]
+
+
+def test_a_scans_own_mask_lesion_and_labels_are_no_scans(tmp_path):
+    scans = ["alone_seg.nii", "anna.nii", "sub-1_T1w.nii", "sub-1_T2w.nii"]
+    touch(tmp_path, *scans, "anna_labels.nii", "anna_lesion.nii", "sub-1_desc-brain_mask.nii", "sub-1_T1w_mask.nii")
+    found, (note,) = list_scans([tmp_path], tmp_path / "out")
+    assert [scan.image.name for scan in found] == scans and "anna_labels.nii: is one of 4 files" in note
+    assert len(read(tmp_path, "anna.nii\nanna_labels.nii\n")[0]) == 2
