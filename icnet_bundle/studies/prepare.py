@@ -1,6 +1,7 @@
 """The ICNet paper's preparation, from a data set of heads or brains to a training folder."""
 
-import shutil
+import hashlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from ..datasets import ScanRecord, list_dataset
 from ..datasets.folders import check_grids, digest
 from ..datasets.naming import stem_of
+from ..datasets.splits import DATA_LIST, TRAINING, split_of_folder
 from ..errors import InputError
 from ..geometry import Grid, Image, regrid
 from ..io import (
@@ -26,7 +28,7 @@ from ..io import (
     write_points,
 )
 from ..io.bundle import PACKAGE
-from ..io.files import PathLike, as_path, writing
+from ..io.files import PathLike, as_path, reading, writing
 from ..io.results import differences
 from ..preprocessing import normalise
 from ..preprocessing.intensity import zero_background
@@ -34,7 +36,7 @@ from ..registration import Registrar
 from .outcome import Outcome, progress
 
 FORMAT_VERSION = 1
-RECORD = "prepared.json"
+RECORD, COPIES = "prepared.json", ".icnet-copies.json"
 LEAST_SHOWN_SHARE = 0.9
 FOLDERS = {"images": ".nii.gz", "labels": ".nii.gz", "landmarks": ".csv", "masks": ".nii.gz", "affines": ".mat"}
 COPIED = ("participants.csv", "participants.tsv", "label_names.csv", "dseg.tsv")
@@ -104,12 +106,10 @@ def prepare(inputs: PathLike, output: PathLike, overwrite: bool = False) -> Outc
     registrar, template, failures = Registrar(preset="fast"), read_image("colin27"), []
     identity = registrar.identity(template, template)
     _check_apart(output, inputs, list(scans.values()))
+    tables = _tables(inputs, scans)
     with held_folder(output):
         finished = _claim(output, identity, sources, overwrite)
-        for name in COPIED:
-            if (inputs / name).is_file():
-                with atomic_file(output / name) as partial:
-                    shutil.copyfile(inputs / name, partial)
+        _copy_tables(output, tables, overwrite)
         before = len(finished)
         for name in progress([name for name in scans if name not in finished], "scan"):
             _record(output, identity, finished, started=name)
@@ -162,10 +162,7 @@ def _claim(output: Path, identity: dict[str, Any], sources: dict[str, Any], over
         for name in filter(None, [*stale, stored["started"]]):
             _remove(output, name)
         finished = {name: scan for name, scan in stored["finished"].items() if _paths(output, name)["images"].exists()}
-        with writing(output):
-            for name in COPIED if stale else ():
-                (output / name).unlink(missing_ok=True)
-    elif taken := [name for name in (*FOLDERS, *COPIED, RECORD) if (output / name).exists()]:
+    elif taken := [name for name in (*FOLDERS, *COPIED, DATA_LIST, RECORD) if (output / name).exists()]:
         # Even --overwrite removes only what this command made: these could be someone's only scans.
         raise InputError(
             f"{output}: already holds {taken[0]}, "
@@ -173,6 +170,41 @@ def _claim(output: Path, identity: dict[str, Any], sources: dict[str, Any], over
         )
     _record(output, identity, finished)
     return finished
+
+
+def _tables(inputs: Path, scans: dict[str, ScanRecord]) -> dict[str, bytes]:
+    """What goes beside the prepared scans. A data list that holds the split is made anew, with their paths."""
+    with reading(inputs):
+        tables = {name: (inputs / name).read_bytes() for name in COPIED if (inputs / name).is_file()}
+    split = split_of_folder(inputs, list(scans.values())) if (inputs / DATA_LIST).is_file() else {}
+    if set(split.values()) - {TRAINING}:
+        parts: dict[str, list[dict[str, str]]] = {}
+        for name, scan in scans.items():
+            labels = {"label": f"labels/{name}.nii.gz"} if scan.labels else {}
+            parts.setdefault(split[scan.person], []).append({"image": f"images/{name}.nii.gz", **labels})
+        tables[DATA_LIST] = json.dumps(parts, indent=2).encode()
+    return tables
+
+
+def _copy_tables(output: Path, tables: dict[str, bytes], overwrite: bool) -> None:
+    """A copy follows its source. One that the user has edited or added stays, until its source changes."""
+    copied = read_json(output / COPIES) if (output / COPIES).exists() else {}
+    wanted = {name: hashlib.sha256(content).hexdigest()[:16] for name, content in tables.items()}
+    for name in (*COPIED, DATA_LIST):
+        path = output / name
+        present = digest(path) if path.exists() else None
+        if present not in (None, copied.get(name), wanted.get(name)):
+            if wanted.get(name) in (None, copied.get(name)):
+                continue
+            if not overwrite:
+                raise InputError(f"{path}: differs from that of the inputs; pass --overwrite to replace it")
+        if name in tables:
+            with atomic_file(path) as partial:
+                partial.write_bytes(tables[name])
+        else:
+            with writing(path):
+                path.unlink(missing_ok=True)
+    write_json(output / COPIES, wanted)
 
 
 def _write_scan(scan: ScanRecord, name: str, output: Path, registrar: Registrar) -> list[str]:

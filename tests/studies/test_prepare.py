@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from icnet_bundle.datasets import list_dataset
+from icnet_bundle.datasets.splits import split_of_folder
 from icnet_bundle.errors import InputError
 from icnet_bundle.geometry import Image, dilate, regrid
-from icnet_bundle.io import Points, read_image, read_labels, read_points, write_image, write_points
+from icnet_bundle.io import Points, read_image, read_labels, read_points, write_image, write_json, write_points
 from icnet_bundle.registration import Registrar
 from icnet_bundle.studies.prepare import paper_grid, prepare, prepare_scan
 
@@ -77,6 +78,23 @@ def test_finished_scans_are_kept_and_other_files_are_safe(folders, tmp_path):
         prepare(inputs, inputs, overwrite=True)
     with pytest.raises(InputError, match="holds images, which this release of icnet prepare did not write"):
         prepare(inputs, tmp_path, overwrite=True)
+
+
+def test_copied_tables_follow_their_source_and_never_replace_a_users_edit(folders, tmp_path):
+    inputs, output = (shutil.copytree(folder, tmp_path / folder.name) for folder in folders)
+    (inputs / "participants.csv").unlink()
+    write_json(inputs / "dataset.json", {"test": ["images/sub-1_T1w.nii.gz"]})
+    (inputs / "label_names.csv").write_text("index,name\n1,old\n")
+    prepare(inputs, output)
+    assert split_of_folder(output, list_dataset(output)) == {"sub-1": "test"}
+    (output / "label_names.csv").write_text("mine")
+    prepare(inputs, output)
+    (inputs / "label_names.csv").write_text("index,name\n1,new\n")
+    with pytest.raises(InputError, match=r"label_names.csv: differs from .* --overwrite"):
+        prepare(inputs, output)
+    assert (output / "label_names.csv").read_text() == "mine"
+    prepare(inputs, output, overwrite=True)
+    assert (output / "label_names.csv").read_text().endswith("new\n")
 
 
 def test_scans_of_another_pipeline_are_not_kept_beside_new_ones(folders, monkeypatch):
