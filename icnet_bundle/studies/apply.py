@@ -1,6 +1,7 @@
 """The `apply` command, along one chain of transforms or for each scan of a batch."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from ..datasets.naming import stem_of
 from ..datasets.sources import list_collection
 from ..errors import InputError
 from ..io import ImageSource, LinkSource, read_link
-from ..io.batches import Manifest, Record, is_batch
+from ..io.batches import Manifest, Record
 from ..io.files import PathLike, as_path, check_writable
 from ..io.images import IMAGE_ENDINGS
 from ..io.links import split_options
@@ -17,7 +18,8 @@ from ..io.points import POINT_ENDINGS
 from ..io.tracts import TRACT_ENDINGS
 from .carrying import Request, carry
 from .outcome import Outcome, progress, worst_status
-from .route import Route, as_list
+from .recognition import changed_notes
+from .route import Route, as_list, names_batch, single_link
 
 ENDINGS = {"image": IMAGE_ENDINGS, "points": POINT_ENDINGS, "surface": (".gii",), "tracts": TRACT_ENDINGS}
 
@@ -82,7 +84,7 @@ def apply(
     )
     source, transforms = given.get(request.kind), as_list(result)
     for place, one in enumerate(transforms):
-        if isinstance(one, str | os.PathLike) and is_batch(split_options(one)[0]):
+        if names_batch(one):
             return _apply_to_batch(transforms, place, source, as_path(output), request, inverse, force)
     return carry(Route(transforms, inverse=inverse, force=force), source, as_path(output), request)
 
@@ -101,21 +103,24 @@ def _apply_to_batch(
     manifest, is_inverted = Manifest.read(folder), "inverse" in options
     if output.name.lower().endswith(sum(ENDINGS.values(), ())):
         raise InputError(f"{output}: must be a folder, since {folder} is a batch")
+    if not manifest.scans:
+        raise InputError(f"{folder}: holds no scans any more; run the batch again")
     check_writable(output, output)
     sources = _sources_by_scan(source, manifest, request, starts_on_scans=inverse == is_inverted and not force)
     inputs = {os.path.realpath(one) for one in (*manifest.paths.values(), *sources.values()) if isinstance(one, Path)}
-    before, after = ([read_link(one) for one in part] for part in (transforms[:place], transforms[place + 1 :]))
-    outcomes = []
+    before, after = ([single_link(one) for one in part] for part in (transforms[:place], transforms[place + 1 :]))
+    names, outcomes, notes = _output_names(sources, request, inverse), [], manifest.notes(folder)
     for scan in progress(manifest.scans, "scan"):
         try:
             Record.read(folder, manifest, scan).check_usable(folder)
             if scan not in sources:
                 raise InputError(f"{source}: has no file named like {scan}")
-            path, link = output / _output_name(scan, sources[scan], request, inverse), read_link(folder / scan)
+            path, link = output / names[scan], read_link(folder / scan)
             if os.path.realpath(path) in inputs:
                 raise InputError(f"{path}: is an input and would be overwritten; choose another output")
             route = Route([*before, link.inverted() if is_inverted else link, *after], inverse=inverse, force=force)
             outcomes.append(carry(route, sources[scan], path, request))
+            notes += changed_notes(Path(manifest.sources[scan]), folder / scan)
         except InputError as error:
             outcomes.append(Outcome("", status="failed", reasons=[str(error)]))
     return Outcome(
@@ -123,7 +128,7 @@ def _apply_to_batch(
         [file for outcome in outcomes for file in outcome.files],
         worst_status(outcome.status for outcome in outcomes),
         list(dict.fromkeys(reason for outcome in outcomes for reason in outcome.reasons)),
-        list(dict.fromkeys(note for outcome in outcomes for note in outcome.notes)) + manifest.notes(folder),
+        list(dict.fromkeys(note for outcome in outcomes for note in outcome.notes)) + notes,
     )
 
 
@@ -142,7 +147,14 @@ def _sources_by_scan(
     return dict.fromkeys(manifest.scans, source)
 
 
-def _output_name(scan: str, source: ImageSource | None, request: Request, inverse: bool) -> str:
+def _output_names(sources: dict[str, ImageSource | None], request: Request, inverse: bool) -> dict[str, str]:
+    """A name starts with its scan's id, unless the input's own name says whose it is."""
+    short = {scan: _output_name(scan, source, request, inverse, True) for scan, source in sources.items()}
+    uses = Counter(short.values())
+    return {scan: _output_name(scan, sources[scan], request, inverse, uses[name] == 1) for scan, name in short.items()}
+
+
+def _output_name(scan: str, source: ImageSource | None, request: Request, inverse: bool, may_drop_id: bool) -> str:
     if source is None:
         parts = {"inverse": inverse, "nonlinear": request.nonlinear_only, "log": request.log, "jacobian": True}
         return "_".join([scan, *(part for part, applies in parts.items() if applies)]) + ".nii.gz"
@@ -155,6 +167,6 @@ def _output_name(scan: str, source: ImageSource | None, request: Request, invers
     elif request.kind in ("surface", "tracts"):
         ending = "".join(path.suffixes[-2:]) if path.name.endswith(".surf.gii") else path.suffix
         stem = path.name.removesuffix(ending)
-    if is_named_like(path, scan):
+    if may_drop_id and is_named_like(path, scan):
         return f"{stem}_{'modulated' if request.modulate else 'warped'}{ending}"
     return f"{scan}_{stem}{'_modulated' * request.modulate}{ending}"

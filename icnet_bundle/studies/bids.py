@@ -19,6 +19,7 @@ from ..registration import Model, Registrar
 from ..reports.overview import MEASURES, tally, write_overview
 from .bids_job import BidsJob
 from .outcome import Outcome, worst_status
+from .recognition import changed_notes
 
 GROUP_MEASURES = [name for name in MEASURES if name != "seconds"]
 
@@ -126,6 +127,13 @@ def _participants(job: BidsJob, selection: _Selection) -> Outcome:
     )
 
 
+def _changes(scan: ScanRecord, record: Record, folder: Path) -> list[str]:
+    """How the raw files differ from those that a scan's result was made from."""
+    if bool(scan.lesion) != bool(record.identity.get("moving_lesion")):
+        return [f"its lesion file was {'added' if scan.lesion else 'removed'} since; run the participant level"]
+    return changed_notes(scan.image, folder / scan.id)
+
+
 def _group(root: Path, output: Path, space: Space, selection: _Selection) -> Outcome:
     folder, table = output / BATCHES / space.label, output / f"group_space-{space.label}_T1w.tsv"
     if not is_batch(folder):
@@ -142,6 +150,8 @@ def _group(root: Path, output: Path, space: Space, selection: _Selection) -> Out
             record = Record(scan.id, "failed", [selection.refused[scan.image]])
         elif record.identity and not Derivatives(output, path, space).are_of(record.identity):
             record = Record(scan.id)
+        elif record.identity and (changes := _changes(scan, record, folder)):
+            record = Record(scan.id, "outdated", changes)
         if record.status == "pending":
             record = replace(record, reasons=[f"its {space.entities} files are missing; run the participant level"])
         cells = [scan.person, scan.visit, path.as_posix(), record.status, *map(record.measures.get, GROUP_MEASURES)]

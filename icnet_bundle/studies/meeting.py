@@ -52,12 +52,26 @@ def _is_same_scan(a: Side, b: Side) -> bool | None:
     return bool(shared.shape[1] > 1 and shared.corrcoef()[0, 1] > SAME_SCAN_CORRELATION)
 
 
-def check_side(image: Side, expected: Side | None, others: Sequence[Side | None], remedy: str) -> None:
-    """Refuses an image that belongs to one of the `others` rather than to the `expected` side."""
+def check_side(image: Side, expected: Side | None, others: Sequence[Side | None], remedy: str) -> list[str]:
+    """Refuses an image that belongs to one of the `others` rather than to the `expected` side. Gives notes."""
     if expected is None:
-        return
+        return []
     best = max([expected, *filter(None, others)], key=lambda side: likeness(image, side))
     if best is not expected:
         raise InputError(f"{image.name}: lies in the space of {best.name}, not of {expected.name}; {remedy}")
     if not overlap(image.grid, expected.grid):
         raise InputError(f"{image.name}: lies wholly outside {expected.name}; {remedy}")
+    return _check_standard_space(image, expected)
+
+
+def _check_standard_space(image: Side, expected: Side) -> list[str]:
+    """An atlas in MNI space overlaps almost any brain, and would be carried from there without a sign."""
+    found = likeness(image, expected)
+    is_standard = image.grid.space != "template" and likeness(image, image).standard
+    if not is_standard or found.voxels or found.box or found.mni152:
+        return []
+    advice = "register that image to the MNI template, and add the result to the chain"
+    if expected.grid.space == "template":  # A group's template may have MNI's box by chance.
+        raise InputError(f"{image.name}: lies in MNI space, but {expected.name} has a space of its own; {advice}")
+    note = f"{image.name}: seems to lie in MNI space, and {expected.name} does not; if so, {advice}"
+    return [note] * (not found.standard and not found.centre)

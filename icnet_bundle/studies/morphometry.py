@@ -14,18 +14,18 @@ from ..errors import InputError
 from ..geometry import Grid, Image, dilate, regrid
 from ..io import ImageSource, check_output, read_labels, read_mask, write_image, write_json, write_table
 from ..io.batches import Manifest, Record, is_batch
-from ..io.files import PathLike, as_path
-from ..io.images import IMAGE_ENDINGS, without_shear
+from ..io.files import PathLike, as_path, writing
+from ..io.images import IMAGE_ENDINGS, as_intensities, load_frames, open_volume, without_shear
 from ..io.results import BRAIN_MASK
 from ..preprocessing import Scan
 from ..preprocessing.scan import FAINTEST_TISSUE
-from ..transforms import Link, resample
+from ..transforms import Link, Side, resample
 from .averaging import over_processes
 from .batch_job import cause_of, together
 from .group import TEMPLATE
 from .label_volumes import VOLUMES, LabelIndex, Row, write_volumes
 from .outcome import Outcome, progress, worst_status
-from .recognition import reopened
+from .recognition import changed_notes, reopened, twin_notes
 from .route import Route
 from .volumes import check_fwhm, smoothed
 
@@ -35,6 +35,8 @@ MARK = ".icnet-morphometry.json"
 LEAST_TISSUE = 0.1
 # A scan must show this share of a label for it to have a volume, and of the brain for there to be no note.
 LEAST_SHOWN = 0.9
+# Resampling lets a map of shares overshoot 1, but not by this much.
+HIGHEST_SHARE = 1.5
 
 
 def morphometry(
@@ -71,7 +73,7 @@ def morphometry(
     if not (usable := [record for record in records if record.status in ("ok", "suspect")]):
         raise InputError(f"{folder}: holds no finished result; run the batch first")
     tissues = None if image is None else _tissue_maps(image, manifest)
-    route = Route(folder / usable[0].id)
+    route, back = (Route(folder / usable[0].id, inverse=inverse) for inverse in (False, True))
     inputs = [
         labels,
         mask,
@@ -82,16 +84,21 @@ def morphometry(
     _check_outputs(output, manifest, inputs)
     grid = route.grid(spacing=spacing)
     check_fwhm(fwhm, grid)
-    atlas = None if labels is None else LabelIndex(_on_template(read_labels(labels), route))
-    brain = _template_brain(folder, route.links[0]) if mask is None else _on_template(read_mask(mask), route)
+    notes = manifest.notes(folder) + twin_notes({record.id: record.identity["moving"] for record in usable})
+    atlas = None if labels is None else LabelIndex(_on_template(read_labels(labels), back, notes))
+    brain = _template_brain(folder, route.links[0]) if mask is None else _on_template(read_mask(mask), back, notes)
     study = _Study(folder, output, regrid(brain, grid, average=True) > 0.5, grid, tissues, atlas, fwhm, nonlinear_only)
     with together():
         write_json(output / MARK, {"batch": str(folder)})
+        with writing(output):  # If this run is stopped, they must not vouch for a mixture of old and new maps.
+            for name in (*IMAGES, SCANS, VOLUMES):
+                (output / name).unlink(missing_ok=True)
         measured = gathered([study.measure(record) for record in progress(own_share(records), "scan", rank())])
         sums = over_processes(study.sums)
         if rank() != 0:
             return Outcome("")
-        return study.conclude(measured, sums, manifest.notes(folder))
+        notes += [note for one in usable for note in changed_notes(Path(manifest.sources[one.id]), folder / one.id)]
+        return study.conclude(measured, sums, notes)
 
 
 def _tissue_maps(source: PathLike, manifest: Manifest) -> dict[str, Path]:
@@ -100,6 +107,17 @@ def _tissue_maps(source: PathLike, manifest: Manifest) -> dict[str, Path]:
     if not (found := match_files(files, manifest.paths)[0]):
         raise InputError(f"{source}: no file is named like any scan of the batch, such as {manifest.scans[0]}")
     return found
+
+
+def _read_tissue(path: Path) -> Image:
+    volume = open_volume(path)
+    if volume.frames > 1:
+        raise InputError(f"{path}: has several frames; give one tissue at a time")
+    tissue = as_intensities(load_frames(volume)[0], volume)
+    if (highest := float(tissue.data.max())) > HIGHEST_SHARE:
+        note = f"{path}: reaches {highest:g}, but only a map from 0 to 1 gives a tissue's volume in cubic mm"
+        return replace(tissue, notes=(*tissue.notes, note))
+    return tissue
 
 
 def _check_outputs(output: Path, manifest: Manifest, inputs: list) -> None:
@@ -113,12 +131,14 @@ def _check_outputs(output: Path, manifest: Manifest, inputs: list) -> None:
             raise InputError(f"{path}: already exists, and is not from icnet morphometry; choose another output")
 
 
-def _on_template(image: Image, route: Route) -> Image:
+def _on_template(image: Image, back: Route, notes: list[str]) -> Image:
+    """The image in its right place, for a route that starts on the template. It adds to `notes`."""
     try:
-        route.grid(reference=image)
+        correction, remarks = back.admit(Side(image.grid, image.name, qform=image.qform))
     except InputError:
         raise InputError(f"{image.name}: does not lie in the space of the batch's template") from None
-    return without_shear(image)
+    notes += remarks
+    return without_shear(replace(image, grid=image.grid.moved(correction)))
 
 
 def _template_brain(folder: Path, link: Link) -> Image:
@@ -171,25 +191,22 @@ class _Study:
     def _measure(self, record: Record, path: Path) -> _Measured:
         if self.tissues is not None and record.id not in self.tissues:
             raise InputError(f"{record.id}: no tissue map is named like this scan")
+        tissue = None if self.tissues is None else _read_tissue(self.tissues[record.id])
         route, (inside, volume) = Route(self.folder / record.id), self._skull(record)
         shown = self.brain & (resample(inside, route.for_images, self.grid, "nearest").data)
-        if self.tissues is None:
+        if tissue is None:
             made = route.jacobian(reference=Image(shown, self.grid), log=True, nonlinear_only=self.nonlinear_only)
             # Around the brain the field is only continued, so nothing from there may be smoothed in.
             total, weight = smoothed(torch.stack([made.data * shown, shown.float()]), self.grid, self.fwhm)
             values = torch.where(shown, total / weight, 0)
         else:
-            reference = Image(shown, self.grid)
-            made = route.modulated(self.tissues[record.id], reference=reference, nonlinear_only=self.nonlinear_only)
-            if made.data.dim() != 3:
-                raise InputError(f"{self.tissues[record.id]}: has several frames; give one tissue at a time")
+            made = route.modulated(tissue, reference=Image(shown, self.grid), nonlinear_only=self.nonlinear_only)
             values = smoothed(made.data, self.grid, self.fwhm)
         notes, rows = list(made.notes), []
         if (share := float(shown.sum() / self.brain.sum())) < LEAST_SHOWN:
             notes.append(f"{record.id}: shows only {share:.0%} of the brain, and the analysis mask keeps to that")
         if atlas := self.atlas:
-            source = inside if self.tissues is None else self.tissues[record.id]
-            amounts = route.passage(source, atlas.grid).amounts(route.for_points, False)
+            amounts = route.passage(tissue or inside, atlas.grid).amounts(route.for_points, False)
             seen = resample(inside, route.for_images, atlas.grid, "nearest").data
             whole = atlas.means(seen[atlas.inside]) >= LEAST_SHOWN
             rows = atlas.rows(record.id, atlas.means(next(amounts)[0].transpose(0, 2)[atlas.inside]), whole)
@@ -211,8 +228,6 @@ class _Study:
         rows = [[one.id, one.status, maps.get(one.id), one.intracranial_mm3] for one in measured]
         write_table(self.output / SCANS, ["scan", "status", "map", "intracranial_mm3"], rows)
         files = [self.output / SCANS]
-        for name in (*IMAGES, VOLUMES):
-            (self.output / name).unlink(missing_ok=True)
         notes = [*notes, *dict.fromkeys(note for one in measured for note in one.notes)]
         if count := sum(one.status == "ok" for one in measured):
             mean = sums[0] / count

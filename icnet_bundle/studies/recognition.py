@@ -1,12 +1,14 @@
 """Knowing a registration's inputs again by their content, wherever they are and whatever they are called."""
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ..errors import InputError
 from ..geometry import Image, regrid
 from ..io import check_output, read_image
 from ..io.bundle import SHIPPED_TEMPLATES, template_name
+from ..io.results import REPORT, stored_identity
 from ..transforms import Link, Side
 
 
@@ -29,6 +31,27 @@ def reopened(side: Side) -> Image | None:
     is_remote = template_name(side.name) not in (None, *SHIPPED_TEMPLATES.values())
     image = _read(side.name) if side.fingerprint and not is_remote else None
     return image if image and _fingerprint(image) == side.fingerprint else None
+
+
+def changed_notes(scan: Path, result: Path) -> list[str]:
+    """Says so if a scan's file now holds another image than its result was made from."""
+    try:
+        touched = max(max(one.st_mtime, one.st_ctime) for one in (os.stat(scan), os.lstat(scan)))
+        image = _read(scan) if touched >= os.stat(result / REPORT).st_mtime else None
+    except OSError:  # The scans need not be at hand.
+        return []
+    has_changed = image is not None and _fingerprint(image) != stored_identity(result).get("moving")
+    return [f"{scan}: has changed since {result} was made from it; register it again"] * has_changed
+
+
+def twin_notes(fingerprints: Mapping[str, str]) -> list[str]:
+    """Names the scans that are copies of an earlier one."""
+    first = {content: name for name, content in reversed(list(fingerprints.items()))}
+    return [
+        f"{name}: is the same image as {first[content]}, so it counts twice"
+        for name, content in fingerprints.items()
+        if first[content] != name
+    ]
 
 
 def check_spares_inputs(output: Path, links: Sequence[Link], inputs: Iterable[object] = ()) -> None:

@@ -1,9 +1,11 @@
 """A chain of registrations, and what can travel along it in memory."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +15,12 @@ from torch import Tensor
 from ..errors import InputError
 from ..geometry import Grid, Image
 from ..io import ImageSource, LinkSource, read_link
+from ..io.batches import Manifest, is_batch
 from ..io.bundle import published_grid
 from ..io.images import open_volume
-from ..io.links import side_of
+from ..io.links import side_of, split_options
 from ..io.volume import MAX_VOXELS, Volume
-from ..transforms import Side, Transform, joined
+from ..transforms import Link, Side, Transform, joined
 from ..transforms.sides import likeness
 from .meeting import check_links, check_side
 from .volumes import Passage, check_undirected
@@ -42,7 +45,7 @@ class Route:
     def __init__(
         self, transforms: LinkSource | Sequence[LinkSource], *, inverse: bool = False, force: bool = False
     ) -> None:
-        links = [read_link(one) for one in as_list(transforms)]
+        links = [single_link(one) for one in as_list(transforms)]
         self.notes, self.force = [] if force else check_links(links), force
         self.links = [link.inverted() for link in reversed(links)] if inverse else links
         self.source, self.destination = self.links[0].source, self.links[-1].destination
@@ -161,7 +164,7 @@ class Route:
         elif self.source and self.source.has_two_forms and not likeness(image, self.source).box:
             notes.append(f"{image.name}: is taken to lie where the sform of {self.source.name} says, not its qform")
         if not self.force:
-            check_side(image, self.source, [link.destination for link in self.links], self.remedy)
+            notes += check_side(image, self.source, [link.destination for link in self.links], self.remedy)
         return matrix, notes
 
     def open(self, source: ImageSource) -> Volume:
@@ -180,6 +183,19 @@ def as_list(transforms: LinkSource | Sequence[LinkSource]) -> list[LinkSource]:
     if not listed:
         raise InputError("at least one transform is needed")
     return listed
+
+
+def names_batch(source: LinkSource) -> bool:
+    return isinstance(source, str | os.PathLike) and is_batch(split_options(source)[0])
+
+
+def single_link(source: Any) -> Link:
+    """`read_link`, with advice for a batch."""
+    if names_batch(source):
+        folder = split_options(source)[0]
+        example = folder / next(iter(Manifest.read(folder).scans), "SCAN")
+        raise InputError(f"{folder}: is a batch, but one scan's result is needed here, such as {example}")
+    return read_link(source)
 
 
 def _gathered(passage: Passage, blocks: Iterator[Tensor]) -> Image:

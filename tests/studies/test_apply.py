@@ -220,6 +220,20 @@ def test_spms_box_and_a_crop_with_the_mni_code_are_known_but_a_scans_own_series_
         assert route.admit(Side(grid, "bold"))[1] == []
 
 
+def test_an_mni_atlas_does_not_pass_for_one_of_another_space():
+    def back_from(grid):
+        return Route(Link("result", lambda: None, moving=Side(MOVING, "scan"), fixed=Side(grid, "own")), inverse=True)
+
+    atlas = Side(standard_grid((91, 109, 91), (90, -126, -72), (-2, 2, 2)), "atlas")
+    assert "seems to lie in MNI space" in back_from(NATIVE).admit(atlas)[1][0]
+    # The second has its centre where a standard box has.
+    for own in (NATIVE, standard_grid((161, 201, 161), (-80, -118, -73), (1, 1, 1))):
+        route = back_from(replace(own, space="template"))
+        with pytest.raises(InputError, match="own has a space of its own"):
+            route.admit(atlas)
+        assert route.admit(Side(replace(own.with_spacing(2), space="mni"), "drawn on it"))[1] == []
+
+
 QFORM = MOVING.moved(nib.affines.from_matvec(np.eye(3), [0, 20, 0]))
 
 

@@ -165,6 +165,13 @@ def test_a_second_run_mends_what_is_missing_and_follows_a_changed_scan(registere
     assert io.read_json("out/dataset_description.json")["License"] == "CC0"
 
 
+def test_the_group_level_does_not_pass_results_of_a_scan_or_lesion_that_has_changed():
+    shutil.copy(f"raw/{SCANS[1]}_T1w.nii.gz", f"raw/{SCANS[3]}_T1w.nii.gz")
+    shutil.copy(f"raw/{FIRST}_label-lesion_roi.nii.gz", f"raw/{SCANS[1]}_label-lesion_roi.nii.gz")
+    code, rows = group()
+    assert code == 2 and [row["status"] for row in rows] == ["ok", "outdated", "ok", "outdated"]
+
+
 def test_other_settings_need_overwrite_and_leave_nothing_of_the_old_result(capsys):
     line, before = f"{LINE} --participant-label 02", tree("out/sub-02")
     assert icnet(f"{line} --smoothness 2") == 2 and "--overwrite" in capsys.readouterr().err

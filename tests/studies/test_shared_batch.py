@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from study_support import summary
 
-from icnet_bundle import apply, batch, io
+from icnet_bundle import Route, apply, batch, convert, io, morphometry
 from icnet_bundle.errors import InputError
 from icnet_bundle.io.batches import Manifest
 from icnet_bundle.registration import Registrar
@@ -160,3 +160,51 @@ def test_lesions_and_notes_reach_the_registration_and_the_summary():
         job("a/t1.nii.gz", fixed_lesion="atlas.nii.gz")
     with pytest.raises(InputError, match="each person needs their own"):
         job("bids", moving_lesion=beside, overwrite=True)
+
+
+def test_a_scan_that_has_changed_since_its_registration_is_named():
+    job("?/t1.nii.gz")
+    Path("a/t1.nii.gz").touch()
+    shutil.copy("scan.nii.gz", "b/t1.nii.gz")
+    for outcome in (apply("out", "maps", jacobian=True), morphometry("out", "volume", mask="atlas.nii.gz")):
+        (note,) = (note for note in outcome.notes if "has changed since" in note)
+        assert note.startswith(str(Path("b/t1.nii.gz").absolute()))
+
+
+def test_one_file_for_all_gives_each_scan_an_output_of_its_own():
+    job(*(shutil.copy("scan.nii.gz", f"anna_{contrast}.nii.gz") for contrast in ("T1w", "FLAIR")))
+    apply("out", "native", labels=shutil.copy("atlas.nii.gz", "anna_seg.nii.gz"), inverse=True)
+    assert sorted(os.listdir("native")) == ["anna_FLAIR_anna_seg.nii.gz", "anna_T1w_anna_seg.nii.gz"]
+
+
+def test_a_batch_is_refused_where_one_result_is_needed():
+    job("a/t1.nii.gz")
+    with pytest.raises(InputError, match=r"out: is a batch, .* such as out.t1"):
+        convert("out", "out.h5", to="ants")
+    with pytest.raises(InputError, match="out: is a batch"):
+        apply(["out", "out,inverse"], "maps", jacobian=True)
+    shutil.rmtree("out/t1")
+    with pytest.raises(InputError, match="holds no scans"):
+        apply("out", "maps", jacobian=True)
+
+
+def test_morphometry_names_an_image_that_counts_twice_and_a_map_that_is_no_share():
+    job("a/t1.nii.gz", shutil.copy("a/t1.nii.gz", "copy.nii.gz"))
+    Path("grey").mkdir()
+    shutil.copy("a/t1.nii.gz", "grey")
+    io.write_image("grey/copy.nii.gz", io.read_mask("atlases/labels/0.nii.gz"))
+    notes = morphometry("out", "volume", image="grey", mask="atlas.nii.gz").notes
+    assert "copy: is the same image as t1, so it counts twice" in notes
+    assert [Path(note.partition(": ")[0]).name for note in notes if "from 0 to 1" in note] == ["t1.nii.gz"]
+
+
+def test_a_stopped_morphometry_leaves_no_tables_of_the_earlier_maps(monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    job("?/t1.nii.gz")
+    morphometry("out", "volume", mask="atlas.nii.gz")
+    monkeypatch.setattr(Route, "jacobian", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        morphometry("out", "volume", mask="atlas.nii.gz", fwhm=20)
+    assert [path.name for path in Path("volume").glob("[!.]*")] == ["maps"]
