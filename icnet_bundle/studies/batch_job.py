@@ -3,7 +3,7 @@
 import gc
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
@@ -38,6 +38,7 @@ class BatchJob:
 
     Args:
         overwrite: lets the batch change its template or settings, and a scan drop its mask or lesion.
+        known: by path, an identity with that scan as the moving one. Such a scan is read only to be registered.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class BatchJob:
         fixed_mask: ImageSource | None = None,
         fixed_lesion: ImageSource | None = None,
         overwrite: bool = False,
+        known: Mapping[Path, dict[str, Any]] | None = None,
     ) -> None:
         check_writable(folder, folder)
         if (folder / REPORT).exists():
@@ -60,7 +62,7 @@ class BatchJob:
         self.fixed, self.fixed_mask, self.fixed_lesion = fixed, fixed_mask, fixed_lesion
         self.template = read_image(fixed)
         self.identity = registrar.identity(self.template, self.template, fixed_mask, fixed_lesion=fixed_lesion)
-        self._content = cache(_content)
+        self._content, self._known = cache(_content), known or {}
 
     def name(self, scans: Sequence[ScanRecord]) -> list[ScanRecord]:
         """The scans under the ids that they would get now. Another job may take one first."""
@@ -125,10 +127,12 @@ class BatchJob:
         gc.collect(1)  # The collector counts objects, not bytes, and one cycle can hold whole volumes.
 
     def _update(self, scan: ScanRecord) -> None:
-        output, pair = self.folder / scan.id, (self.template, read_image(scan.image))
+        output, known = self.folder / scan.id, self._known.get(scan.image, {})
+        pair = self.template, scan.image if known else read_image(scan.image)
         masks = self.fixed_mask, scan.mask
         lesions: dict[str, Any] = {"fixed_lesion": self.fixed_lesion, "moving_lesion": scan.lesion}
-        identity, notes = self.registrar.identity(*pair, *masks, **lesions), []
+        moving = {role: part for role, part in known.items() if role.startswith("moving")}
+        identity, notes = self.identity | moving if known else self.registrar.identity(*pair, *masks, **lesions), []
         check_result_folder(output, identity, True, [self.fixed, scan.image, *masks, *lesions.values()])
         if not holds_result(output, identity) or not all((output / file).exists() for file in RESULT_FILES):
             if stored_identity(output).get("moving", identity["moving"]) != identity["moving"]:

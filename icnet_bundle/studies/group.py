@@ -26,6 +26,7 @@ from ..registration.inputs import read_inputs
 from .batch import with_masks
 from .batch_job import BatchJob, cause_of, name_scans, together
 from .outcome import Outcome, progress
+from .recognition import twin_notes
 
 TEMPLATE, TEMPLATE_MASK, WORK = "template.nii.gz", "template_mask.nii.gz", ".icnet-work"
 OWN_FILES = (TEMPLATE, TEMPLATE_MASK, MANIFEST, SUMMARY, PAGE)
@@ -80,6 +81,7 @@ class Group:
         self.inputs: list[object] = [*inputs, *(file for s in self.scans for file in (s.image, s.mask, s.lesion))]
         self.keys: dict[Path, str] = {}
         self.unreadable: dict[Path, str] = {}
+        self._identities: dict[Path, dict[str, Any]] = {}
         self._claim = _Claim()
 
     @property
@@ -121,18 +123,20 @@ class Group:
                 write_json(path, asdict(replace(self._claim, overwrite=False)))
 
     def _read_keys(self) -> None:
-        def key_of(scan: ScanRecord) -> tuple[str, str]:
+        def identity_of(scan: ScanRecord) -> dict[str, Any] | str:
             try:
                 image = read_image(scan.image)
-                return json_digest(
-                    self.registrar.identity(image, image, None, scan.mask, moving_lesion=scan.lesion)
-                ), ""
+                return self.registrar.identity(image, image, None, scan.mask, moving_lesion=scan.lesion)
             except Exception as error:  # The batch will record it under the scan's name.
-                return "", cause_of(error, scan.image)
+                return cause_of(error, scan.image)
 
-        found = gathered([key_of(scan) for scan in progress(own_share(self.scans), "scan", rank(), "reading")])
-        for scan, (key, cause) in zip(self.scans, found, strict=True):
-            (self.keys if key else self.unreadable)[scan.image] = key or cause
+        found = gathered([identity_of(scan) for scan in progress(own_share(self.scans), "scan", rank(), "reading")])
+        for scan, one in zip(self.scans, found, strict=True):
+            if isinstance(one, str):
+                self.unreadable[scan.image] = one
+            else:
+                self._identities[scan.image], self.keys[scan.image] = one, json_digest(one)
+        self.notes += twin_notes({str(path): one["moving"] for path, one in self._identities.items()})
         if len(self.keys) < 2:
             raise InputError(f"{next(iter(self.unreadable.values()))}; at least two readable scans are needed")
 
@@ -166,15 +170,21 @@ class Group:
     def _path(self, name: str) -> Path:
         return self.folder / WORK / f"{self._claim.key}-{name}.npz"
 
-    def finish(self, template: Image, registrar: Registrar) -> Outcome:
-        """Writes the template, which is above zero exactly in its brain, and runs the batch onto it."""
+    def finish(self, template: Image, registrar: Registrar, is_new: bool = False) -> Outcome:
+        """Writes the template, which is above zero exactly in its brain, and runs the batch onto it.
+
+        A template that `is_new` replaces one that the same scans gave earlier, when some of them had failed.
+        """
         files = [self.folder / TEMPLATE, self.folder / TEMPLATE_MASK]
         grid = replace(template.grid, space="template")
         if rank() == 0:
             write_image(files[0], Image(template.data, grid))
             write_image(files[1], Image(template.data > 0, grid))
         wait_for_all()
-        outcome = BatchJob(self.folder, registrar, files[0], overwrite=self._claim.overwrite).run(self.scans)
+        overwrite = is_new or self._claim.overwrite
+        outcome = BatchJob(self.folder, registrar, files[0], overwrite=overwrite, known=self._identities).run(
+            self.scans
+        )
         if not outcome.files:
             return outcome
         summary = f"Wrote {files[0]}\n{outcome.summary}"

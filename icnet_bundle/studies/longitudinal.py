@@ -8,16 +8,19 @@ from pathlib import Path
 import torch
 
 from ..datasets import ScanRecord
+from ..datasets.lists import LIST_ENDINGS
+from ..datasets.matching import match_files
 from ..distributed import own_share, rank, wait_for_all
 from ..errors import InputError
 from ..geometry import Image, apply_matrix, dilate, regrid
 from ..geometry.precision import full_precision
 from ..geometry.sampling import Interpolator
 from ..io import ImageSource, read_labels, write_image
-from ..io.files import PathLike
+from ..io.files import PathLike, absolute, as_path, json_digest
 from ..io.links import side_of
 from ..registration import Registrar
 from ..transforms import Side
+from ..transforms.sides import likeness
 from .averaging import (
     INTERPOLATION_BLUR,
     ExactSum,
@@ -34,7 +37,7 @@ from .meeting import check_side
 from .outcome import Outcome, worst_status
 from .visits import PAIR_STAGES, PersonSpace
 
-CHANGE_MASK, AVERAGE = "change_mask.nii.gz", "average"
+CHANGE_MASK = "change_mask.nii.gz"
 # Labels of the cortex, and of the fluid on it, reach this far past a template's outline.
 RIM_VOXELS = 3
 
@@ -64,27 +67,33 @@ def longitudinal(
     """
     registrar = Registrar(device=device, smoothness=smoothness, stages=PAIR_STAGES)
     group = Group(scans, output, registrar, moving_mask, moving_lesion)
-    people = sorted({scan.person for scan in group.named if scan.person.startswith("sub-")})
+    listed = {scan.person for scan in group.scans if scan.person}
+    people = sorted(listed or {scan.person for scan in group.named if scan.person.startswith("sub-")})
     if len(people) > 1:
         raise InputError(f"{people[0]} and {people[1]}: are two people; give the visits of one")
-    on_first = None if labels is None else LabelIndex(_on_first_scan(labels, group.scans))
+    on_first = None if labels is None else LabelIndex(_on_first_scan(labels, group.named))
     group.inputs.append(labels)
     first, *later = group.named
+    source = as_path(str(group.inputs[0]))
+    if absolute(source) != first.image and source.suffix.lower() not in LIST_ENDINGS:
+        group.notes.append(
+            f"{first.image}: comes first by name, so it is the baseline; for another, give the scans in their order"
+        )
     names = {scan.image: f"change_{first.id}_to_{scan.id}"[-230:] + ".nii.gz" for scan in later}
     with group.held(
         ["longitudinal", spacing], overwrite, [*names.values(), CHANGE_MASK, *[VOLUMES] * (labels is not None)]
     ):
         space = PersonSpace(group)
-        if not group.has(AVERAGE):
+        if is_new := not group.has(_average_name(space)):
             _store_average(space, spacing)
-        template = group.load_image(AVERAGE)
-        outcome = group.finish(template, Registrar(device=device, smoothness=smoothness, stages=[space]))
+        template = group.load_image(_average_name(space))
+        outcome = group.finish(template, Registrar(device=device, smoothness=smoothness, stages=[space]), is_new)
         if rank() != 0:
             return outcome
         files, notes = _write_change(space, template, names, on_first)
     return replace(
         outcome,
-        summary=f"Wrote {', '.join(map(str, files))}\n" * bool(files) + outcome.summary,
+        summary=f"Baseline: {first.id}\nWrote {', '.join(map(str, files))}\n" * bool(files) + outcome.summary,
         files=[*outcome.files, *files],
         status=worst_status([outcome.status, "suspect" if space.reasons else "ok"]),
         reasons=[*outcome.reasons, *space.reasons],
@@ -94,14 +103,29 @@ def longitudinal(
 
 def _on_first_scan(source: ImageSource, scans: list[ScanRecord]) -> Image:
     """The labels in their right place. Those that rather belong to another visit are refused."""
-    labels, first, others = read_labels(source), side_of(scans[0].image), []
+    labels, first, others = read_labels(source), side_of(scans[0].image), {}
+    path, remedy = absolute(Path(labels.name)), "give the labelled scan first"
+    if any(scan.image == path for scan in scans):
+        raise InputError(f"{labels.name}: is also given as a visit; name the visits one by one")
     for scan in scans[1:]:
         with suppress(InputError):
-            others.append(side_of(scan.image))
+            others[scan.id] = side_of(scan.image)
     if (correction := first.correction(Side(labels.grid, labels.name, qform=labels.qform))) is not None:
         labels = replace(labels, grid=labels.grid.moved(correction))
-    check_side(Side(labels.grid, labels.name), first, others, "give the labelled scan first")
+    check_side(side := Side(labels.grid, labels.name), first, list(others.values()), remedy)
+    owners: dict[str, Path] = {}
+    with suppress(InputError):  # A name that fits several visits says nothing.
+        owners = match_files([path], {scan.id: scan.image for scan in scans})[0]
+    # Visits of one protocol may share a grid, and then only the name tells.
+    for name in owners.keys() & others.keys():
+        if likeness(side, others[name]) == likeness(side, first):
+            raise InputError(f"{labels.name}: is named like {name}, but the first scan is {scans[0].id}; {remedy}")
     return labels
+
+
+def _average_name(space: PersonSpace) -> str:
+    """It depends on the visits, since one whose registration failed may join them in a later run."""
+    return f"average-{json_digest([space.group.keys[visit.image] for visit in space.visits])}"
 
 
 @full_precision()
@@ -117,7 +141,7 @@ def _store_average(space: PersonSpace, spacing: float | None) -> None:
     tissue, share = mean_shown(total, count)
     if rank() == 0:
         values, trusted = stripped(sharpened(tissue, INTERPOLATION_BLUR), share), total[2] > count - 0.5
-        group.store(AVERAGE, values=values.numpy(), trusted=trusted.numpy(), affine=grid.affine)
+        group.store(_average_name(space), values=values.numpy(), trusted=trusted.numpy(), affine=grid.affine)
     wait_for_all()
 
 
@@ -129,7 +153,7 @@ def _write_change(
     first, *later = group.scans
     if first not in space.visits:
         return [], [f"{first.image}: is the baseline and has no result, so no change is written; give another first"]
-    brain, trusted = template.data > 0, group.load_image(AVERAGE, "trusted").data
+    brain, trusted = template.data > 0, group.load_image(_average_name(space), "trusted").data
     files = [group.folder / CHANGE_MASK]
     write_image(files[0], Image(brain & trusted, grid))
     for visit in filter(space.visits.__contains__, later):

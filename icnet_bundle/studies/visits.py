@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from nibabel.affines import from_matvec
 
 from ..datasets import ScanRecord
-from ..distributed import own_share, rank, wait_for_all
+from ..distributed import gathered, own_share, rank
 from ..errors import InputError
 from ..geometry import Image
 from ..geometry.grid import nearest_rotation
@@ -61,11 +62,13 @@ class PersonSpace:
     def __init__(self, group: Group) -> None:
         self.group, self.left_out = group, dict(group.unreadable)
         pairs = list(combinations(group.readable, 2))
-        for pair in progress(own_share(pairs), "pair", rank(), "pairs of visits"):
-            if not group.has(self._name(pair)):
-                self._register(pair)
-        wait_for_all()
-        found = {pair: self._load(pair, "doubt", "ends", "same_contrast") for pair in pairs}
+        errors = gathered(
+            [self._register(pair) for pair in progress(own_share(pairs), "pair", rank(), "pairs of visits")]
+        )
+        found: dict[Pair, dict[str, Any]] = {
+            pair: {"doubt": error} if error else self._load(pair, "doubt", "ends", "same_contrast")
+            for pair, error in zip(pairs, errors, strict=True)
+        }
         doubts = {pair: f"{pair[0].image} and {pair[1].image}: {found[pair]['doubt']}" for pair in pairs}
         sound = {scan for pair in pairs for scan in pair if not found[pair]["doubt"]}
         self.visits = [scan for scan in group.readable if scan in sound or not sound]
@@ -95,7 +98,10 @@ class PersonSpace:
     def _half(self, pair: Pair) -> Image:
         return self.group.load_image(self._name(pair), "half")
 
-    def _register(self, pair: Pair) -> None:
+    def _register(self, pair: Pair) -> str:
+        """Stores the pair unless it is stored. Gives the error if there is one: it may not recur, so it is not kept."""
+        if self.group.has(self._name(pair)) and self._load(pair, "ends"):
+            return ""
         a, b = pair
         try:
             result = self.group.registrar(
@@ -103,8 +109,7 @@ class PersonSpace:
             )
             midway, reasons = result.midway, result.reasons
         except Exception as error:  # Whatever one visit does, the others go on.
-            self.group.store(self._name(pair), doubt=cause_of(error, "their registration"))
-            return
+            return cause_of(error, "their registration")
         assert midway.half is not None
         if not midway.decisions["looks_like_one_person"]:
             reasons = [*reasons, "they do not look like one person's scans"]
@@ -116,6 +121,7 @@ class PersonSpace:
             half=midway.half.data.numpy(force=True),
             affine=midway.half.grid.affine,
         )
+        return ""
 
     def _matrix(self, start: ScanRecord, end: ScanRecord) -> np.ndarray:
         """From one visit's world to another's."""

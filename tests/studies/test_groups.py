@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from icnet_bundle.commands import COMMANDS
 from icnet_bundle.errors import InputError
 from icnet_bundle.geometry import Image
 from icnet_bundle.registration import ModelSettings, Registrar
+from icnet_bundle.studies import batch_job
+from icnet_bundle.studies.group import Group
 from icnet_bundle.studies.reconciling import reconcile
 from icnet_bundle.transforms import Affine, DisplacementField, resample
 
@@ -127,8 +130,9 @@ def test_morphometry_spares_other_files(study, tmp_path):
     (tmp_path / "mask.nii.gz").write_text("mine")
     with pytest.raises(InputError, match="is not from icnet morphometry"):
         morphometry(study / "group", tmp_path)
-    with pytest.raises(InputError, match="does not lie in the space of the batch's template"):
-        morphometry(study / "group", tmp_path / "new", labels=study / "tissue/small.nii.gz")
+    for atlas in (study / "tissue/small.nii.gz", Image(brain("mni152").data > 0, replace(grid(), space="mni"))):
+        with pytest.raises(InputError, match="does not lie in the space of the batch's template"):
+            morphometry(study / "group", tmp_path / "new", labels=atlas)
 
 
 @pytest.fixture(scope="module")
@@ -197,6 +201,63 @@ def test_visits_resume_and_take_a_chain(visits, tmp_path, monkeypatch):
         longitudinal(scans[::-1], folder / "person", labels=folder / "labels.nii.gz")
     with pytest.raises(InputError, match="are two people"):
         longitudinal([shutil.copy(scans[0], tmp_path / f"sub-{n}_T1w.nii.gz") for n in (1, 2)], tmp_path / "two")
+
+
+def test_a_pair_that_ran_out_of_memory_is_tried_again(visits, tmp_path, monkeypatch):
+    folder, scans, _ = visits
+    work = shutil.copytree(folder / "person/.icnet-work", tmp_path / ".icnet-work")
+    for file in work.glob("*average*"):
+        file.unlink()
+    held = {file: file.read_bytes() for file in work.glob("*.npz")}
+    kept = max(held)
+    for file in held.keys() - {kept}:
+        file.unlink()
+
+    def out_of_memory(*_, **__):
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Registrar, "__call__", out_of_memory)
+        assert "1 failed, 2 ok" in longitudinal(scans, tmp_path).summary
+    for file, content in held.items():  # Stands in for registering what is not stored.
+        if not file.exists():
+            file.write_bytes(content)
+    assert longitudinal(scans, tmp_path).status == "ok"
+    one, other = (io.read_image(at / "change_year0_to_year5.nii.gz").data for at in (tmp_path, folder / "person"))
+    assert torch.equal(one, other)
+
+
+def test_a_finished_group_reads_each_scan_once_and_names_its_baseline(visits, monkeypatch):
+    folder, scans, _ = visits
+    forbid_registration(monkeypatch)
+    monkeypatch.setattr(
+        batch_job, "read_image", lambda one: pytest.fail(str(one)) if one in scans else io.read_image(one)
+    )
+    outcome = longitudinal(folder / "year*.nii.gz", folder / "person")
+    assert "Baseline: year0" in outcome.summary and any("comes first by name" in note for note in outcome.notes)
+
+
+def test_visits_that_are_mixed_up_are_refused(visits, tmp_path):
+    folder, (first, *_), _ = visits
+    for name in ("pre", "post"):  # One protocol gives both the same grid.
+        shutil.copy(first, tmp_path / f"{name}.nii.gz")
+    for name, message in {"pre_labels": "is named like pre", "labels": "is also given as a visit"}.items():
+        with pytest.raises(InputError, match=message):
+            longitudinal(
+                tmp_path, tmp_path / "out", labels=shutil.copy(folder / "labels.nii.gz", tmp_path / f"{name}.nii.gz")
+            )
+    (tmp_path / "list.csv").write_text("person,image\nanna,pre.nii.gz\nben,post.nii.gz\n")
+    with pytest.raises(InputError, match="anna and ben: are two people"):
+        longitudinal(tmp_path / "list.csv", tmp_path / "out")
+
+
+def test_a_scan_that_is_given_twice_is_named(visits, tmp_path):
+    _, (first, *_), _ = visits
+    group = Group(
+        [first, copy := shutil.copy(first, tmp_path / "copy.nii.gz")], tmp_path / "out", Registrar(), None, None
+    )
+    with group.held([], overwrite=False):
+        assert group.notes == [f"{copy}: is the same image as {first}, so it counts twice"]
 
 
 def test_a_coarse_visit_does_not_spoil_what_the_others_agree_on():
