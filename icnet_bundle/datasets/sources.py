@@ -43,10 +43,8 @@ def list_scans(inputs: Iterable[PathLike], outside: Path) -> tuple[list[ScanReco
     if not scans:
         raise InputError("no scans were given")
     if marks := [path for path in marks_among(list(scans)) if path not in listed]:
-        notes.append(
-            f"{marks[0]}: is one of {len(marks)} files that are not taken as scans, since they are named as another "
-            "scan's mask, lesion or labels"
-        )
+        more = f", as are {len(marks) - 1} more" * (len(marks) > 1)
+        notes.append(f"{marks[0]}: is named as another scan's mask, lesion or labels, so it is passed over{more}")
     for path in marks:
         del scans[path]
     return list(scans.values()), notes

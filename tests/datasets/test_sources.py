@@ -110,5 +110,5 @@ def test_a_scans_own_mask_lesion_and_labels_are_no_scans(tmp_path):
     scans = ["alone_seg.nii", "anna.nii", "sub-1_T1w.nii", "sub-1_T2w.nii"]
     touch(tmp_path, *scans, "anna_labels.nii", "anna_lesion.nii", "sub-1_desc-brain_mask.nii", "sub-1_T1w_mask.nii")
     found, (note,) = list_scans([tmp_path], tmp_path / "out")
-    assert [scan.image.name for scan in found] == scans and "anna_labels.nii: is one of 4 files" in note
+    assert [scan.image.name for scan in found] == scans and "anna_labels.nii" in note and "3 more" in note
     assert len(read(tmp_path, "anna.nii\nanna_labels.nii\n")[0]) == 2
