@@ -77,6 +77,12 @@ def test_the_archive_has_the_files_that_the_zoo_asks_for(archive):
     assert max(sizes.values()) < 25e6
 
 
+def test_the_archives_requirements_are_the_metadatas_packages(archive):
+    lines = zipfile.Path(archive, f"{NAME}/requirements.txt").read_text().splitlines()
+    assert dict(line.split("==") for line in lines) == PINS
+    assert archive.name in (ROOT / "docs/bundle.md").read_text()
+
+
 def test_inference_runs_from_the_archive_alone(checked):
     assert {path.name for path in (checked / "result").iterdir()} == set(RESULT_FILES)
     assert read_report(checked / "result")["status"] == "ok"
