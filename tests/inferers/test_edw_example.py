@@ -1,5 +1,6 @@
 """EDWInferer in someone else's MONAI app."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -33,6 +34,12 @@ def test_example_config_segments_with_edw(tmp_path):
     assert len(np.unique(expected)) > 1
     assert np.mean(saved.get_fdata() == expected) > 0.999  # Rounding may tip a tie.
     np.testing.assert_allclose(saved.affine, affine)
+
+
+def test_the_manuals_example_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", (EXAMPLE.parents[1] / "edw.md").read_text(encoding="utf-8"), re.S)
+    exec(example, names := {})
+    assert names["output"].shape == (1, 2, 96, 96, 80)
 
 
 def test_import_loads_nothing_beyond_monai():

@@ -19,15 +19,22 @@ def test_the_examples_run(tmp_path, monkeypatch):
     for example in re.findall(r"```python\n(.*?)```", page, re.S):
         exec(example.replace('"mni152"', '"template.nii.gz"'), names)
 
-    assert read_report("result")["status"] == read_report("results/scan")["status"] == "ok"
+    assert {read_report(folder)["status"] for folder in ("result_fast", "results/scan", "results/classical")} == {"ok"}
     assert (read_labels("labels_on_template.nii.gz").data.bool() == (template.data > 0)).float().mean() > 0.96
     commissure = names["anterior_commissure"]
     assert np.allclose(names["result"].forward.map_points(commissure) - commissure, [6, 0, 0], atol=4)
     assert names["loss"] > 0
 
 
+def sections(page):
+    """The anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_every_link_in_the_manual_leads_somewhere():
     root = Path(__file__).parents[2]
     for page in [root / "README.md", *root.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for name, section in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists() and (not section or section in sections(target)), f"{page.name}: {name}#{section}"
