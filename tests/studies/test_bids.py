@@ -261,5 +261,5 @@ def test_the_manuals_examples():
             exec(example, {})
         for line in example.splitlines() * (language == "sh"):
             assert icnet(line.removeprefix("icnet ") + f" --template {TEMPLATE}" * ("icnet bids" in line)) == 0
-    for file in ("atlas_on_scan.nii.gz", *Path("atlases").iterdir()):
+    for file in ("atlas_on_scan.nii.gz", *Path("native_atlases").iterdir()):
         assert (io.read_mask(file).data == (scan.data > 60))[scan.data > 0].float().mean() > 0.85
