@@ -1,9 +1,9 @@
 """The `icnet` command. It runs a command and prints; each imports its work late, so that help is quick."""
 
-import gc
+import atexit
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from importlib import import_module
 from io import TextIOWrapper
 from pathlib import Path
@@ -12,10 +12,12 @@ from typing import Any
 from . import __version__
 from .commands import COMMANDS
 from .errors import InputError
-from .process import idle_cores, limit_threads, tune_for_command_line
+from .process import cpu_quota, idle_cores, limit_threads
+from .startup import exit_now, load_libraries
 
 EXIT_CODES = {"ok": 0, "failed": 2, "suspect": 3}
 INTERRUPTED = 130
+REGISTRATION_BYTES = 640 << 20  # about what the smallest one needs
 REGISTRAR_SETTINGS = ("preset", "transform", "smoothness", "model", "device")
 
 
@@ -60,8 +62,8 @@ def _overview() -> str:
     return "\n".join(["usage: icnet COMMAND ...", "", *rows, "", "icnet COMMAND --help lists a command's flags."])
 
 
-def run(words: Sequence[str], before_work: Callable[[], None] = lambda: None) -> int:
-    """Runs a command line in this process, and gives its exit code."""
+def run(words: Sequence[str], owns_process: bool = False) -> int:
+    """Runs a command line in this process, and gives its exit code. If it `owns_process`, it tunes that for speed."""
     name, *rest = words or ["--help"]
     try:
         if name in ("-h", "--help", "--version"):
@@ -73,9 +75,12 @@ def run(words: Sequence[str], before_work: Callable[[], None] = lambda: None) ->
             COMMANDS[name].print_help()
             return 0
         options = COMMANDS[name].parse(rest)
-        before_work()
         # Threads that share a core wait for each other. A long job must not go by the load of one moment, though.
-        limit_threads(options.pop("threads", None), idle_cores() if name == "register" else math.inf)
+        threads, cores = options.pop("threads", None), idle_cores() if name == "register" else math.inf
+        if owns_process:
+            has_spare_core = name == "register" and min(threads or cores, cpu_quota()) >= 2
+            load_libraries(REGISTRATION_BYTES * has_spare_core)
+        limit_threads(threads, cores)
         return _register(**options) if name == "register" else _study(name, **options)
     except InputError as error:
         _complain(str(error))
@@ -89,9 +94,10 @@ def main() -> None:
     """The console script."""
     if isinstance(sys.stdout, TextIOWrapper):  # A file name that the terminal cannot show must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
-    code = run(sys.argv[1:], tune_for_command_line)
-    gc.freeze()  # Collecting torch's objects on the way out would take a third of a second.
-    sys.exit(code)
+    codes: list[int] = []
+    atexit.register(lambda: codes and exit_now(*codes))  # Registered first, it runs after every library's own handler.
+    codes.append(run(sys.argv[1:], owns_process=True))
+    sys.exit(*codes)
 
 
 if __name__ == "__main__":

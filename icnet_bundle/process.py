@@ -1,7 +1,6 @@
 """Process-wide settings of memory and threads. Nothing here imports torch before it has to."""
 
 import ctypes
-import gc
 import math
 import os
 import platform
@@ -12,12 +11,10 @@ from pathlib import Path
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 # Up to version 2.34, glibc accepts only the second size.
 _LARGEST_KEPT_BLOCKS, _MOST_KEPT_BYTES = (256 << 20, 32 << 20), 1 << 30
-# Long enough to bridge the gap between two tensor operations, and short enough to yield to another process.
-_IDLE_SPINS = 20_000
 
 
-def keep_freed_memory() -> None:
-    """Lets glibc keep up to 1 GiB of freed memory for reuse, unless the user has tuned it in the environment.
+def keep_freed_memory() -> bool:
+    """Lets glibc keep up to 1 GiB of freed memory for reuse, unless the user has tuned it. Says whether it does.
 
     Without this, page faults on fresh tensors take a third of a registration's time.
     """
@@ -27,6 +24,8 @@ def keep_freed_memory() -> None:
         if any(libc.mallopt(_M_MMAP_THRESHOLD, size) for size in _LARGEST_KEPT_BLOCKS):
             libc.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT_BYTES)
             libc.mallopt(_M_ARENA_MAX, 1)
+            return True
+    return False
 
 
 def cpu_quota(root: Path = Path("/")) -> float:
@@ -62,14 +61,3 @@ def limit_threads(count: int | None = None, most: float = math.inf) -> None:
         torch.set_num_threads(count)
     elif (quota := min(most, cpu_quota())) < torch.get_num_threads():
         torch.set_num_threads(max(1, round(quota)))
-
-
-def tune_for_command_line() -> None:
-    """For a process that is ours alone. Call it before importing torch."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # NumPy only multiplies 4x4 matrices here, and its idle threads would spin on the cores that torch needs.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", str(_IDLE_SPINS))
-    gc.set_threshold(200_000)
-    keep_freed_memory()

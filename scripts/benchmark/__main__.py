@@ -11,9 +11,9 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from icnet_bundle.process import tune_for_command_line
+from icnet_bundle.startup import load_libraries
 
-tune_for_command_line()
+load_libraries()
 
 import accuracy  # noqa: E402
 import any_brain  # noqa: E402

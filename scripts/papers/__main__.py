@@ -11,9 +11,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from icnet_bundle.process import tune_for_command_line
+from icnet_bundle.startup import load_libraries
 
-tune_for_command_line()
+load_libraries()
 sys.path.append(str(Path(__file__).resolve().parents[1] / "benchmark"))
 
 import edw_paper  # noqa: E402

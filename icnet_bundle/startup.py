@@ -1,0 +1,99 @@
+"""Starting and ending a process that is ours alone, in less time than Python would take by itself."""
+
+import ctypes
+import gc
+import mmap
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NoReturn
+
+from .process import keep_freed_memory
+
+# Long enough to bridge the gap between two tensor operations, and short enough to yield to another process.
+IDLE_SPINS = 20_000
+BLOCK_BYTES = 16 << 20
+
+
+def load_libraries(spare_bytes: int = 0) -> None:
+    """Tunes and imports torch and nibabel. Meanwhile, another core makes `spare_bytes` of memory ready for use."""
+    spare_bytes *= keep_freed_memory()
+    if not spare_bytes:  # Those are huge pages already, which torch's own alignment for them would only fragment.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # NumPy only multiplies 4x4 matrices here, and its idle threads would spin on the cores that torch needs.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", str(IDLE_SPINS))
+    gc.disable()  # An import makes next to no garbage, and looking for it takes a sixth of its time.
+    with _faulting_in(spare_bytes):
+        # These serve torch.compile and NIfTI's DICOM extensions, and take a quarter of the time.
+        with _standing_in("torch._meta_registrations", _Postponed("torch._meta_registrations")):
+            import_module("torch")
+        with _standing_in("pydicom", None):
+            import_module("nibabel")
+    gc.freeze()
+    gc.set_threshold(200_000)
+    gc.enable()
+
+
+def exit_now(code: int) -> NoReturn:
+    """Ends the process without taking torch apart, which would last a tenth of a second."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
+class _Postponed(ModuleType):
+    """Becomes the module of its name as soon as anything is taken from it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+        return getattr(import_module(self.__name__), name)
+
+
+@contextmanager
+def _standing_in(name: str, stand_in: Any) -> Iterator[None]:
+    """Within the block, importing `name` gives the stand-in, or for None fails. Later imports get the real module."""
+    sys.modules.setdefault(name, stand_in)
+    try:
+        yield
+    finally:
+        if sys.modules.get(name, sys) is stand_in:
+            del sys.modules[name]
+
+
+@contextmanager
+def _faulting_in(size: int) -> Iterator[None]:
+    """Until the block ends, a thread touches memory and so pays for its page faults. glibc then keeps it for reuse."""
+    if not size:
+        yield
+        return
+    libc, is_over = ctypes.CDLL(None), threading.Event()
+    libc.malloc.restype = ctypes.c_void_p
+    blocks = [block for _ in range(size // BLOCK_BYTES) if (block := libc.malloc(BLOCK_BYTES))]
+
+    def touch() -> None:
+        for block in blocks:
+            libc.madvise(
+                ctypes.c_void_p(block - block % mmap.PAGESIZE), BLOCK_BYTES + mmap.PAGESIZE, mmap.MADV_HUGEPAGE
+            )
+        for block in blocks:
+            if not is_over.is_set():
+                ctypes.memset(block, 0, BLOCK_BYTES)
+
+    thread = threading.Thread(target=touch)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+        for block in blocks:
+            libc.free(ctypes.c_void_p(block))
