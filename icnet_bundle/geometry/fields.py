@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .grid import slabs
 from .sampling import warp
+from .slabs import stencil
 
 
 def compose(first: Tensor, second: Tensor) -> Tensor:
@@ -34,17 +34,22 @@ def forward_slopes(field: Tensor) -> list[Tensor]:
     return [field[..., 1:, :-1, :-1] - base, field[..., :-1, 1:, :-1] - base, field[..., :-1, :-1, 1:] - base]
 
 
-def central_slope(volume: Tensor, axis: int) -> Tensor:
-    """Central differences along an axis, one-sided at its ends, and zero if it is one voxel long."""
+def doubled_slope(volume: Tensor, axis: int) -> Tensor:
+    """Twice `central_slope`, which saves a pass over the volume."""
     size = volume.shape[axis]
     if size == 1:
         return torch.zeros_like(volume)
     slope = torch.empty_like(volume)
-    inner = slope.narrow(axis, 1, size - 2).copy_(volume.narrow(axis, 2, size - 2))
-    inner.sub_(volume.narrow(axis, 0, size - 2)).mul_(0.5)
-    for end, before in ((0, 0), (size - 1, size - 2)):
-        slope.narrow(axis, end, 1).copy_(volume.narrow(axis, before, 2).diff(dim=axis))
+    inner, after, before = slope.narrow(axis, 1, size - 2), *(volume.narrow(axis, n, size - 2) for n in (2, 0))
+    inner.copy_(after - before) if volume.requires_grad else torch.sub(after, before, out=inner)
+    for end, start in ((0, 0), (size - 1, size - 2)):
+        slope.narrow(axis, end, 1).copy_(2 * volume.narrow(axis, start, 2).diff(dim=axis))
     return slope
+
+
+def central_slope(volume: Tensor, axis: int) -> Tensor:
+    """Central differences along an axis, one-sided at its ends, and zero if it is one voxel long."""
+    return doubled_slope(volume, axis).mul_(0.5)
 
 
 def divergence(field: Tensor) -> Tensor:
@@ -80,10 +85,9 @@ def jacobian_determinant(field: Tensor) -> Tensor:
 
 def determinant_in_slabs(displacement: Tensor, to_voxels: Tensor | None = None) -> Tensor:
     """`jacobian_determinant` of one large (3, X, Y, Z) field, or of one that a 3x3 matrix turns into voxels."""
-    result = torch.empty_like(displacement[0])
-    for rows in slabs(result.shape, result.device, times=4):
-        start = max(rows.start - 1, 0)
-        field = displacement[:, start : rows.stop + 1]
+
+    def of_slab(field: Tensor) -> Tensor:
         field = field if to_voxels is None else (to_voxels @ field.flatten(1)).view(field.shape)
-        result[rows] = jacobian_determinant(field[None])[0, 0, rows.start - start : rows.stop - start]
-    return result
+        return jacobian_determinant(field[None])[0, 0]
+
+    return stencil(of_slab, 1, displacement, out=torch.empty_like(displacement[0]))

@@ -42,7 +42,7 @@ def sharpen(volume: Tensor, variance: float) -> Tensor:
 
 
 def _gaussian_taps(sigma: float) -> list[float]:
-    if sigma <= 0.5:  # Sampled this narrowly, a Gaussian would fall far short of its variance.
+    if sigma**2 <= 0.5:  # Sampled this narrowly, a Gaussian would fall short of its variance.
         return [sigma**2 / 2, 1 - sigma**2, sigma**2 / 2]
     radius = math.ceil(2 * sigma)
     taps = [math.exp(-((offset / sigma) ** 2) / 2) for offset in range(-radius, radius + 1)]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,6 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-SLAB_VOXELS = 3 << 16
 ITK_SHEAR_TOLERANCE = 1e-5
 
 
@@ -141,12 +140,6 @@ def lattice(matrix: np.ndarray, shape: Sequence[int], device: torch.device, rows
     along_x = (x + torch.from_numpy(matrix[:3, 3:]))[:, rows, None, None]
     across = y[:, None, :, None] + z[:, None, None, :]
     return along_x.float().to(device) + across.float().to(device)
-
-
-def slabs(shape: Sequence[int], device: torch.device, times: int = 1) -> Iterator[slice]:
-    """Runs of rows of the first axis. Small temporaries stay in a CPU's cache; a GPU wants few, large launches."""
-    step = max(1, times * SLAB_VOXELS * (1 if device.type == "cpu" else 128) // math.prod(shape[1:]))
-    return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
 
 
 def bounding_box(mask: Tensor, margin: int = 0) -> tuple[slice, ...]:

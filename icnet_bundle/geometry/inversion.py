@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from .fields import cross, dot, jacobian_columns
-from .grid import slabs
 from .sampling import Interpolator, voxel_coordinates
+from .slabs import slabs
 
 MAX_STEPS = 40
 LEAST_DETERMINANT = 0.05

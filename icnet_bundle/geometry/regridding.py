@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .grid import Grid, Image, lattice, slabs
+from .grid import Grid, Image, lattice
 from .kernels import KernelInterpolator, vote
 from .sampling import Interpolator, take_nearest, within
+from .slabs import slabs
 
 EXACT_READERS = {"nearest": take_nearest, "vote": vote}
 MANY_CHANNELS = 8
@@ -63,10 +64,15 @@ def pull(
     return result.view(*data.shape[:-3], *shape)
 
 
+def block_factors(fine: Grid, coarse: Grid) -> np.ndarray:
+    """How many of one grid's voxels fit into one of the other's, along each of its axes."""
+    reach = np.linalg.norm((fine.to_voxel @ coarse.affine)[:3, :3], axis=1)
+    return np.minimum((reach + 0.3).astype(int).clip(1), fine.shape)
+
+
 def block_average(image: Image, grid: Grid) -> Image:
     """The image with as many neighbouring voxels averaged as fit into one of `grid`'s."""
-    reach = np.linalg.norm((image.grid.to_voxel @ grid.affine)[:3, :3], axis=1)
-    factors = np.minimum((reach + 0.3).astype(int).clip(1), image.grid.shape)
+    factors = block_factors(image.grid, grid)
     data, affine = image.data.float(), image.grid.affine.copy()
     for axis, factor in enumerate(factors.tolist()):
         if factor > 1:

@@ -1,13 +1,15 @@
 """Reading a volume between its voxels."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .grid import Grid, apply_matrix, slabs
-
-GATHER_ROWS = 64
+from .grid import Grid, apply_matrix
+from .slabs import slabs
 
 
 def voxel_coordinates(like: Tensor) -> Tensor:
@@ -43,7 +45,8 @@ class Interpolator:
     def __init__(self, volume: Tensor) -> None:
         self.shape = shape = volume.shape[1:]
         self.values = volume.detach().contiguous().flatten(1)
-        self.last = [n - 1 for n in shape]
+        self.last = torch.tensor([[n - 1.0] for n in shape], device=volume.device)
+        self.last_cell = (self.last - 1).clamp_(min=0)
         self.strides = [stride * (n > 1) for stride, n in zip((shape[1] * shape[2], shape[2], 1), shape, strict=True)]
 
     def __call__(self, voxels: Tensor) -> Tensor:
@@ -63,11 +66,11 @@ class Interpolator:
         return self._interpolate(voxels, with_slopes=True)
 
     def _interpolate(self, voxels: Tensor, with_slopes: bool) -> list[Tensor]:
-        inside = [along.clamp(0, last) for along, last in zip(voxels, self.last, strict=True)]
-        sloping = [along.clone().eq_(raw) for along, raw in zip(inside, voxels, strict=True)] if with_slopes else []
-        cell = [along.clamp(max=max(last - 1, 0)).floor_() for along, last in zip(inside, self.last, strict=True)]
-        share = [along.sub_(low).to(self.values.dtype) for along, low in zip(inside, cell, strict=True)]
-        value, *slopes = self._blend(_Picker(cell, self.shape), share, with_slopes)
+        inside = voxels.clamp(min=0).clamp_max_(self.last)
+        sloping = list(inside.clone().eq_(voxels)) if with_slopes else []
+        cell = inside.clamp_max(self.last_cell).floor_()
+        share = inside.sub_(cell).to(self.values.dtype)
+        value, *slopes = self._blend(_Picker(cell, self.shape), list(share), with_slopes)
         return [value, *(slope.mul_(keep) for slope, keep in zip(slopes, sloping, strict=True))]
 
     def _blend(
@@ -83,19 +86,18 @@ class Interpolator:
 
 
 class _Picker:
-    """Reads flat volumes (C, X * Y * Z) at whole voxels, given as three float tensors (N,) that it may overwrite."""
+    """Reads flat volumes (C, X * Y * Z) at whole voxels, which are given as floats (3, N)."""
 
-    def __init__(self, voxels: list[Tensor], shape: tuple[int, ...]) -> None:
-        self.count = len(voxels[0])
+    def __init__(self, voxels: Tensor, shape: Sequence[int]) -> None:
+        x, y, z = voxels.int() if math.prod(shape) < 2**31 else voxels.long()
+        numbers = z.add_(y, alpha=shape[2]).add_(x, alpha=shape[1] * shape[2])
         # `gather` shares rows among its threads, never the elements of one.
-        numbers = torch.zeros(self.count + -self.count % GATHER_ROWS, dtype=torch.long, device=voxels[0].device)
-        # The line's number is exact in float32; a whole voxel number would not be.
-        line = voxels[0].mul_(shape[1]).add_(voxels[1]).long()
-        numbers[: self.count].copy_(voxels[2]).add_(line, alpha=shape[2])
-        self.rows = numbers.view(1, GATHER_ROWS, len(numbers) // GATHER_ROWS)
+        self.count, rows = len(numbers), torch.get_num_threads()
+        padded = F.pad(numbers, [0, -self.count % rows]) if self.count % rows else numbers
+        self.rows = padded.long().view(1, rows, len(padded) // rows)
 
     def __call__(self, values: Tensor) -> Tensor:
-        picked = values[:, None].expand(-1, GATHER_ROWS, -1).gather(2, self.rows.expand(len(values), -1, -1))
+        picked = values[:, None].expand(-1, self.rows.shape[1], -1).gather(2, self.rows.expand(len(values), -1, -1))
         return picked.flatten(1)[:, : self.count]
 
 
@@ -103,7 +105,7 @@ def take_nearest(volume: Tensor, voxels: Tensor) -> Tensor:
     """A (C, X, Y, Z) volume of any type at the voxels nearest to (3, ...). Halves round up, as in ITK."""
     shape = volume.shape[1:]
     nearest = [(along + 0.5).floor_().clamp_(0, n - 1) for along, n in zip(voxels.flatten(1), shape, strict=True)]
-    return _Picker(nearest, shape)(volume.flatten(1)).unflatten(1, voxels.shape[1:])
+    return _Picker(torch.stack(nearest), shape)(volume.flatten(1)).unflatten(1, voxels.shape[1:])
 
 
 def within(voxels: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -4,37 +4,47 @@ A voxel folds if any of its eight one-sided determinants, a step forward or back
 These are the determinants of the interpolated field at the corners of its cells. Central differences miss a zigzag.
 """
 
+from collections.abc import Sequence
+from functools import reduce
 from itertools import product
 
 import torch
 from torch import Tensor
 
 from .fields import cross, dot
-from .grid import slabs
+from .slabs import slabs
 
-# Where the slopes' Frobenius norm is under 0.9, every determinant is over 0.1, and need not be computed.
-SAFE_SLOPE, SAFE_DETERMINANT = 0.9, 0.1
 ROUNDS_PER_WIDENING, MAX_ROUNDS = 12, 800
 
 
 def tight_voxels(field: Tensor, least_determinant: float = 0.0) -> Tensor:
     """The flat numbers of the voxels of a (3, X, Y, Z) field in voxels with a determinant of at most this size."""
-    assert least_determinant <= SAFE_DETERMINANT
-    voxels, found = _Voxels(field), []
-    for rows in slabs(field.shape[1:], field.device, times=2):
+    found = [field.new_zeros(0, dtype=torch.long)]
+    for rows in slabs(field.shape[1:], field.device):
         start = max(rows.start - 1, 0)
-        part = field[:, start : rows.stop + 1]
-        total = torch.zeros_like(part[0])
-        for axis in (axis for axis in range(3) if part.shape[axis + 1] > 1):
-            slope = list(part.diff(dim=axis + 1))
-            squared, size = dot(slope, slope), part.shape[axis + 1]
-            ends = squared.narrow(axis, 0, 1), squared.narrow(axis, size - 2, 1)
-            padded = torch.cat([ends[0], squared, ends[1]], axis)
-            total += torch.maximum(padded.narrow(axis, 0, size), padded.narrow(axis, 1, size))
-        steep = ~(total[rows.start - start : rows.stop - start] < SAFE_SLOPE**2)
-        numbers = steep.flatten().nonzero()[:, 0] + rows.start * voxels.strides[0]
-        found.append(numbers[~(voxels.least_determinant(numbers) > least_determinant)])
+        part, own = field[:, start : rows.stop + 1], slice(rows.start - start, rows.stop - start)
+        sides = [[side[:, own] for side in _one_sided(part, 0)], *(_one_sided(part[:, own], axis) for axis in (1, 2))]
+        least = _least_determinant(sides).flatten()
+        found.append((~(least > least_determinant)).nonzero()[:, 0] + rows.start * field[0, 0].numel())
     return torch.cat(found)
+
+
+def _one_sided(field: Tensor, axis: int) -> list[Tensor]:
+    """A column of the Jacobian (3, X, Y, Z), by a step back and by one ahead. At an edge, both are the one there is."""
+    size, shape = field.shape[axis + 1], list(field.shape)
+    shape[axis + 1] += 1
+    steps = field.new_empty(shape) if size > 1 else field.new_zeros(shape)
+    torch.diff(field, dim=axis + 1, out=steps.narrow(axis + 1, 1, size - 1))
+    steps.select(axis + 1, 0).copy_(steps.select(axis + 1, 1))
+    steps.select(axis + 1, size).copy_(steps.select(axis + 1, size - 1))
+    steps[axis] += 1
+    return [steps.narrow(axis + 1, start, size) for start in (0, 1)]
+
+
+def _least_determinant(columns: Sequence[Sequence[Tensor]]) -> Tensor:
+    """Over the eight ways to choose one of the two versions (3, ...) of each of the three columns."""
+    normals = (cross(list(y), list(z)) for y, z in product(*columns[1:]))
+    return reduce(torch.minimum, (dot(list(x), normal) for normal in normals for x in columns[0]))
 
 
 def folds(field: Tensor) -> Tensor:
@@ -98,6 +108,5 @@ class _Voxels:
             back, ahead = own - self.at(before), self.at(after) - own
             sides = torch.stack([back.where(before != voxels, ahead), ahead.where(after != voxels, back)])
             sides[:, axis] += 1
-            columns.append([list(side) for side in sides])
-        normals = [cross(y, z) for y, z in product(*columns[1:])]
-        return torch.stack([dot(x, normal) for x, normal in product(columns[0], normals)]).amin(0)
+            columns.append(list(sides))
+        return _least_determinant(columns)

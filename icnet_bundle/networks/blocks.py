@@ -54,7 +54,8 @@ class UNet(nn.Module):
         stages = zip(pairwise(widths[::-1]), decoder_depths, strict=False)
         self.up = nn.ModuleList([_Up(inputs, width, depth) for (inputs, width), depth in stages])
 
-    def forward(self, images: Tensor) -> list[Tensor]:
+    def forward(self, images: Tensor, skipped: int = 0) -> list[Tensor]:
+        """Leaves out the `skipped` finest stages."""
         skips: list[Tensor] = []
         weights_type: torch.dtype = self.up[0].narrow.weight.dtype  # type: ignore
         features = images.to(weights_type).contiguous(memory_format=torch.channels_last_3d)
@@ -62,6 +63,7 @@ class UNet(nn.Module):
             features = block(_halved(features) if skips else features)
             skips.append(features)
         decoded = [skips.pop()]
-        for stage in self.up:
-            decoded.append(stage(decoded[-1], skips.pop()))
+        for index, stage in enumerate(self.up):
+            if index + skipped < len(self.up):
+                decoded.append(stage(decoded[-1], skips.pop()))
         return decoded[1:]

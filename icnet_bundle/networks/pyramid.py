@@ -16,6 +16,20 @@ def _swapped(both: Tensor) -> Tensor:
     return both.roll(both.shape[0] // 2, 0)
 
 
+def _first_less_second(both: Tensor) -> Tensor:
+    first, second = both.chunk(2)
+    return first - second
+
+
+def _gap_and_mean(both: Tensor) -> tuple[Tensor, Tensor]:
+    first, second = both.chunk(2)
+    return first - second, first.lerp(second, 0.5)
+
+
+def _both_ways(velocity: Tensor) -> Tensor:
+    return integrate(torch.cat([velocity, -velocity]), squarings=2)
+
+
 def _warped(features: Tensor, field: Tensor) -> Tensor:
     voxels = field + voxel_coordinates(field)
     if not torch.jit.is_scripting():
@@ -34,10 +48,13 @@ def _slope(volume: Tensor, axis: int) -> Tensor:
 
 def _demons(gap: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
     """Demons' force between two feature maps (3 channels), and how well each axis is determined (4)."""
-    slopes = [_slope(mean, axis) for axis in [2, 3, 4]]
-    force = torch.stack([(gap * slope).mean(1) for slope in slopes], 1)
-    slopes.append(gap)
-    energy = torch.stack([part.square().mean(1) for part in slopes], 1)
+    forces, energies = [], []
+    for axis in [2, 3, 4]:
+        slope = _slope(mean, axis)
+        forces.append((gap * slope).mean(1))
+        energies.append(slope.square().mean(1))
+    energies.append(gap.square().mean(1))
+    force, energy = torch.stack(forces, 1).float(), torch.stack(energies, 1).float()
     total = energy.sum(1, keepdim=True) + 0.02
     return 4 * force / total, 2 * energy / total
 
@@ -70,16 +87,22 @@ class _Step(nn.Module):
         nn.init.zeros_(self.head.weight)
 
     def forward(self, features: Tensor, from_middle: Tensor) -> Tensor:
-        fixed, moving = _warped(features, from_middle).chunk(2)
-        gap, mean = fixed - moving, fixed.lerp(moving, 0.5)
-        force, certainty = _demons(gap.detach(), mean.detach())
-        to_fixed, to_moving = from_middle.detach().chunk(2)
+        hidden = self._both_orders(features, from_middle)
+        change = self.head(_first_less_second(self.body(hidden)) + _first_less_second(hidden))
+        return self.bound * torch.tanh(change.to(from_middle.dtype).contiguous() / 8)
+
+    def _both_orders(self, features: Tensor, from_middle: Tensor) -> Tensor:
+        odd, even = self._inputs(features, from_middle)
         # Odd inputs change sign when the images swap and even ones don't, so both orders share these convolutions.
-        odd = self.odd(_as_input([gap, force, _laplacian(to_fixed - to_moving)], self.odd.weight))
-        even = self.even(_as_input([mean, certainty], self.even.weight))
-        hidden = F.leaky_relu_(torch.cat([even + odd, even - odd]), 0.1)
-        one_order, other_order = (hidden + self.body(hidden)).chunk(2)
-        return self.bound * torch.tanh(self.head(one_order - other_order).to(from_middle.dtype).contiguous() / 8)
+        odd, even = self.odd(odd).movedim(1, -1), self.even(even).movedim(1, -1)
+        signs = 1 - 2 * torch.arange(2, dtype=odd.dtype, device=odd.device).view(2, 1, 1, 1, 1, 1)
+        return F.leaky_relu_(torch.addcmul(even, odd, signs).flatten(0, 1).movedim(-1, 1), 0.1)
+
+    def _inputs(self, features: Tensor, from_middle: Tensor) -> tuple[Tensor, Tensor]:
+        gap, mean = _gap_and_mean(_warped(features, from_middle))
+        force, certainty = _demons(gap.detach(), mean.detach())
+        bending = _laplacian(_first_less_second(from_middle.detach()))
+        return _as_input([gap, force, bending], self.odd.weight), _as_input([mean, certainty], self.even.weight)
 
 
 class _Level(nn.Module):
@@ -94,20 +117,30 @@ class _Level(nn.Module):
         self, encoded: Tensor, from_middle: Tensor, to_middle: Tensor, both_ways: bool = True
     ) -> tuple[Tensor, Tensor]:
         """Unless `both_ways`, it gives just the moving image's field from the middle, and the fixed one's to it."""
-        rows = self.match(encoded).to(from_middle.dtype).movedim(1, -1)
-        features = (rows * (rows.square().mean(-1, keepdim=True) + 1e-3).rsqrt()).movedim(-1, 1)
+        features = self.features(encoded)
         size = list(features.shape[2:])
         from_middle, to_middle = resize_field(from_middle, size), resize_field(to_middle, size)
         for index, step in enumerate(self.steps):
             velocity = step(features, from_middle)
             if both_ways or index + 1 < len(self.steps):
-                update = integrate(torch.cat([velocity, -velocity]), squarings=2)
+                update = _both_ways(velocity)
                 from_middle, to_middle = compose(update, from_middle), compose(to_middle, _swapped(update))
             else:
                 update = integrate(-velocity, squarings=2)
                 from_middle = compose(update, from_middle.chunk(2)[1])
                 to_middle = compose(to_middle.chunk(2)[0], update)
         return from_middle, to_middle
+
+    def outwards(self, features: Tensor, from_middle: Tensor) -> Tensor:
+        """Only the fields from the middle."""
+        from_middle = resize_field(from_middle, list(features.shape[2:]))
+        for step in self.steps:
+            from_middle = compose(_both_ways(step(features, from_middle)), from_middle)
+        return from_middle
+
+    def features(self, encoded: Tensor) -> Tensor:
+        rows = self.match(encoded).to(self.match.weight.dtype).movedim(1, -1)
+        return F.rms_norm(rows, [rows.shape[-1]], None, 1e-3).movedim(-1, 1)
 
 
 class PyramidICNet(nn.Module):
@@ -137,6 +170,19 @@ class PyramidICNet(nn.Module):
         x, y, z = pair.shape[2], pair.shape[3], pair.shape[4]
         padded = F.pad(pair, [0, -z % 8, 0, -y % 8, 0, -x % 8])
         return self.stages(padded, True)[0][-1][..., :x, :y, :z]
+
+    @torch.jit.export
+    def halfway(self, pair: Tensor, skipped: int = 0) -> Tensor:
+        """The fields (2B, 3, ...) from the space half-way between the images to each fixed and then each moving one.
+
+        This is less work than `forward`, for sizes that are multiples of 8. Each `skipped` level halves their size.
+        """
+        encoded = self.encoder(torch.cat([pair[:, :1], pair[:, 1:]]) - 0.5, skipped)
+        from_middle = pair.new_zeros([2 * pair.shape[0], 3, 1, 1, 1])
+        for level in self.levels:
+            if len(encoded) > 0:
+                from_middle = level.outwards(level.features(encoded.pop(0)), from_middle)  # type: ignore[operator]
+        return from_middle
 
     @torch.jit.export
     def stages(self, pair: Tensor, both_ways: bool = True) -> tuple[list[Tensor], list[Tensor]]:

@@ -1,4 +1,4 @@
-"""Linear interpolation as a sparse matrix, for training on a CPU.
+"""Linear interpolation as a sparse matrix, for a CPU.
 
 There, `grid_sample` walks one channel at a time, and its gradient took a third of a step. Here all of a voxel's
 channels are one row, which is four times as fast for features.
@@ -40,7 +40,7 @@ class _Blend(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, rows: Tensor, indices: Tensor, past: Tensor) -> Tensor:
-        shares = corner_shares(past).T.contiguous()
+        shares = corner_shares(past).to(rows.dtype).T.contiguous()
         context.save_for_backward(rows, indices, past, shares)
         return F.embedding_bag(indices, rows, mode="sum", per_sample_weights=shares)
 
@@ -67,11 +67,12 @@ class _Blend(torch.autograd.Function):
 
 
 def sample_features(volume: Tensor, voxels: Tensor) -> Tensor:
-    """What `geometry.sample` gives, but faster if it is to be differentiated on a CPU."""
+    """What `geometry.sample` gives, but faster on a CPU. There, without gradients, it keeps the volume's type."""
     batch, channels, *shape = volume.shape
-    if not volume.requires_grad or volume.device.type != "cpu" or min(shape) < 2:
+    if volume.device.type != "cpu" or min(shape) < 2:
         return sample(volume, voxels)
     indices, past = corners(voxels.transpose(0, 1).flatten(1), shape)
     indices.view(batch, -1).add_(torch.arange(batch, dtype=torch.int32)[:, None] * math.prod(shape))
-    values = _Blend.apply(volume.movedim(1, -1).reshape(-1, channels).to(voxels.dtype), indices, past)
+    rows = volume.movedim(1, -1).reshape(-1, channels)
+    values = _Blend.apply(rows.to(voxels.dtype) if volume.requires_grad else rows, indices, past)
     return values.view(batch, *voxels.shape[2:], channels).movedim(-1, 1)

@@ -1,5 +1,6 @@
 """Finding the brain and its pose in a scan of any position, contrast and coverage."""
 
+import threading
 import zlib
 from dataclasses import dataclass, replace
 from functools import cache
@@ -28,6 +29,7 @@ SIZE_RANGE = (0.6, 1.6)
 SIZE_PRIOR_MM = 8.0
 STRIPPED_SURROUNDINGS = 0.06
 BRAIN_ML, HEAD_TO_BRAIN = 1300.0, 1.35  # The second is a ratio of widths.
+_BUILDING = threading.Lock()  # Two threads that build a network at once would disturb the random state.
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +167,7 @@ def quarter_turns() -> list[np.ndarray]:
 @cache
 def shipped_network(kind: type[nn.Module], name: str, device: torch.device) -> nn.Module:
     """The locator or the examiner, with its weights."""
-    with torch.random.fork_rng([]):
+    with _BUILDING, torch.random.fork_rng([]):
         return for_inference(load_weights(kind(), bundle_file(f"models/{name}.pt")), device)
 
 

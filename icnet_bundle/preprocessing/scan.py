@@ -1,6 +1,6 @@
 """One input, made ready for registration."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import permutations
 
@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..geometry import Grid, Image, dilate, gaussian_blur, regrid
 from ..geometry.filters import sharpen
 from ..geometry.grid import bounding_box
-from ..geometry.regridding import block_average, regrid_smooth
+from ..geometry.regridding import block_average, block_factors, regrid_smooth
 from .brain import Brain, locate, size_as_brain
 from .confidence import confidence_map, found_lesion, hidden_by_mask, lost_tissue
 from .examination import Examination, examine
@@ -47,6 +47,7 @@ class Scan:
     lesion: Image | None = None
     kept_share: float = 1.0
     notes: tuple[str, ...] = ()
+    _averages: dict[bytes, Image] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def prepare(
@@ -148,7 +149,7 @@ class Scan:
 
     def values_on(self, grid: Grid) -> Tensor:
         """The tissue on another grid of the scan's world, (X, Y, Z)."""
-        return regrid(self.tissue, grid, average=True)
+        return regrid(self._averaged(grid), grid)
 
     def blurred(self, voxel_mm: float, other_voxel: np.ndarray | None = None, softness: float = 0) -> Image:
         """The tissue with a blank border, as blurred as voxels of this size need, and as another scan's voxels are.
@@ -156,7 +157,7 @@ class Scan:
         `other_voxel` has that scan's voxel edges as its columns, in this scan's world. `softness` is a further
         variance in squared voxels, which sharpens if it is negative and no blur is needed.
         """
-        tissue = block_average(self.tissue, Grid((1, 1, 1), np.diag([0.6 * voxel_mm] * 3 + [1])))
+        tissue = self._averaged(Grid((1, 1, 1), np.diag([0.6 * voxel_mm] * 3 + [1])))
         # A voxel's width blurs by a variance of a twelfth of its square, and interpolation by twice that.
         variances = (((voxel_mm / tissue.grid.spacing) ** 2 - 1) / 12).clip(0)
         if other_voxel is not None:
@@ -167,6 +168,11 @@ class Scan:
         elif softness < 0:
             data = sharpen(data, -softness).mul_(data > 0).clamp_(min=0)
         return Image(F.pad(data, [1] * 6), tissue.grid.cropped([-1] * 3, [n + 1 for n in tissue.grid.shape]))
+
+    def _averaged(self, grid: Grid) -> Image:
+        if (key := block_factors(self.tissue.grid, grid).tobytes()) not in self._averages:
+            self._averages[key] = block_average(self.tissue, grid)
+        return self._averages[key]
 
 
 def _frame(image: Image, brain: Brain | None) -> np.ndarray:

@@ -41,6 +41,12 @@ class Agreement:
 
 def agreement(midway: Midway, sides: Sequence[int] = (0, 1)) -> Agreement:
     """Of a pair as it lies, in the box around the fixed (0) and the moving (1) tissue."""
+    if (key := tuple(sides)) not in midway.measured:
+        midway.measured[key] = _measure(midway, sides)
+    return midway.measured[key]
+
+
+def _measure(midway: Midway, sides: Sequence[int]) -> Agreement:
     grid = midway.box(VOXELS_ACROSS, sides)
     half = midway.half_on(grid)
     view = View(midway, grid, half)

@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from ..geometry import Grid, Image, box_mean, gaussian_blur, regrid
-from ..geometry.fields import central_slope, divergence, dot
+from ..geometry.fields import dot, doubled_slope
+from ..geometry.slabs import slabs, stencil
 from .checks import agreement
-from .forces import correlation_force, difference_force
+from .comparability import comparable, without_false_differences
+from .forces import CORRELATION_REACH, DIFFERENCE_REACH, correlation_force, difference_force
 from .harmonisation import as_seen_alike, harmonised
 from .midway import Midway
 from .stage import Job
 from .view import View
 
-# How far a smoothness of 1 evens out the change of volume in each step at 1 mm, in squared voxels.
-BULK_DIFFUSION = 0.04
 # Between scans of one person, forces are pooled over this distance times the root of the unexplained variance.
 POOLING_MM = 20.0
+RELAXATION_REACH = 3
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Level:
         knee: forces this many times the mean take most of a full step, and larger ones take no more.
         least_knee: the force below which the knee never falls, or what is left of a good match would be blown up.
         stiffness: how far the field is smoothed after each step at a smoothness of 1, in squared voxels.
+        bulk: how far its change of volume is evened out then, in squared voxels times the spacing in mm.
         softness: the variance of an extra blur of the images, in their squared voxels. Below zero it sharpens.
         by_difference: in one contrast, follow the images' difference and not their local correlation.
     """
@@ -48,6 +50,7 @@ class Level:
     stiffness: float = 0.01
     softness: float = 0.0
     by_difference: bool = False
+    bulk: float = 0.04
 
 
 # From far away, only the strongest forces can be trusted, and only on a stiff field.
@@ -61,15 +64,15 @@ class DescentStage:
     """Moves both scans towards each other, as far as `smoothness` lets it.
 
     Attributes:
-        levels: the last levels between two people's brains.
+        levels: the last levels between two people's brains. In one contrast, they see the scans harmonised.
         cold_start: the levels that take the place of a network. Brains that are not human get only these.
         one_person: the only levels between two scans of one person. They have no stiffness, which would shrink a true
             change. Instead, they spread each force further the noisier the match is.
     """
 
     levels: tuple[Level, ...] = (
-        Level(2, 6, 6, 0.15),
-        Level(1, 6, 0.7, 0.3, 2.5, momentum=0, softness=-1 / 3, by_difference=True),
+        Level(2.5, 4, 5.5, 0.3, bulk=0.1),
+        Level(1.15, 3, 0.8, 0.72, 3, momentum=0, knee=2, softness=-1 / 3, by_difference=True, bulk=0.1),
     )
     cold_start: tuple[Level, ...] = (
         _robust(5, 25, 12, 0.9),
@@ -92,9 +95,12 @@ class DescentStage:
         # The last level is the softest, and on voxels coarser than its own it would only fit their noise.
         start = (*self.cold_start[:-1], *(one for one in self.cold_start[-1:] if one.spacing_mm >= midway.finest_mm))
         work = midway
-        for level in (*start * (midway.half is None), *self.levels * (not is_foreign)):
-            work = harmonised(work, one_person=False) if level.by_difference and same_contrast else work
+        for level in start * (midway.half is None):
             work = _descend(work, level, job.smoothness, same_contrast)
+        if not is_foreign and self.levels:
+            work = harmonised(work, one_person=False) if same_contrast else work
+            for level in self.levels if same_contrast else map(_across_contrasts, self.levels):
+                work = _descend(work, level, job.smoothness, same_contrast)
         return replace(midway, half=work.half).decided(same_contrast=same_contrast)
 
     def _follow_the_evidence(self, midway: Midway, smoothness: float, same_contrast: bool) -> Midway:
@@ -106,33 +112,59 @@ class DescentStage:
             if same_contrast and number in (0, len(levels) - 1):
                 work = harmonised(replace(alike, half=work.half), one_person=True)
             pooling = max(level.blur_mm, POOLING_MM * math.sqrt(1 - agreement(work).similarity)) * math.sqrt(smoothness)
-            work = _descend(work, replace(level, blur_mm=pooling), 0, same_contrast)
+            share = comparable(work) if same_contrast else None
+            work = _descend(work, replace(level, blur_mm=pooling), 0, same_contrast, share)
         return replace(midway, half=work.half).decided(same_contrast=same_contrast, pooled_over_mm=pooling)
 
 
-def _descend(midway: Midway, level: Level, smoothness: float, same_contrast: bool) -> Midway:
+def _across_contrasts(level: Level) -> Level:
+    """There the forces are noisier, so they are pooled further and followed half as far."""
+    return replace(
+        level, spacing_mm=max(level.spacing_mm, 1.5), blur_mm=max(level.blur_mm, 2), step_mm=level.step_mm / 2
+    )
+
+
+def _descend(
+    midway: Midway, level: Level, smoothness: float, same_contrast: bool, share: Image | None = None
+) -> Midway:
+    """`share` says, from 0 to 1, how far the scans' difference counts."""
     # A smoother field needs fewer voxels, and on those the same diffusion reaches further.
     coarsening = max(1, min(smoothness**0.35, midway.side_mm() / 8 / level.spacing_mm))
     grid = midway.grid(max(level.spacing_mm * coarsening, midway.finest_mm))
     spacing, half = float(grid.spacing[0]), midway.half_on(grid)
-    view, velocity = View(midway, grid, half, softness=level.softness), torch.zeros_like(half)
+    view = View(midway, grid, half, softness=level.softness)
+    velocity = torch.zeros_like(half if level.momentum else half[:0])
     weight = _weight(view, half, same_contrast)
+    by_difference = level.by_difference and same_contrast
+    force_of = difference_force if by_difference else partial(correlation_force, same_contrast=same_contrast)
+    reach = DIFFERENCE_REACH if by_difference else CORRELATION_REACH
+    bulk, shear = level.bulk * smoothness**1.5 / level.spacing_mm, level.stiffness * smoothness**1.5
+    # A coarse voxel that is partly untrusted is spoilt altogether.
+    counted = None if share is None else regrid(share, grid, average=True, extend=True).square_()
     for step in range(level.steps):
-        images = view.images(half)
-        if level.by_difference and same_contrast:
-            force = difference_force(images, weight)
-        else:
-            force = correlation_force(images, weight, same_contrast)
+        images = view.images(half) if counted is None else without_false_differences(view.images(half), counted)
+        force = stencil(force_of, reach, images, weight, out=torch.empty_like(half))
+        force = force if counted is None else force.mul_(counted)
         force = _pooled(force, level.blur_mm * max(coarsening / spacing, 1 / level.spacing_mm))
-        squared = dot(list(force), list(force))
         if step == 0:
-            usual = float(view.at_active(squared[None]).sqrt().mean(dtype=torch.float64).nan_to_num())
+            usual = list(view.at_active(force))
+            mean = float(dot(usual, usual).sqrt_().mean(dtype=torch.float64).nan_to_num())
+            knee = max(level.knee * mean, level.least_knee)
         length = level.step_mm / spacing / level.slowing ** (step / max(level.steps - 1, 1))
-        force.mul_(squared.add_(max(level.knee * usual, level.least_knee) ** 2).rsqrt_().mul_(length))
-        half += velocity.mul_(level.momentum).add_(force) if level.momentum else force
+        for rows in slabs(grid.shape, half.device):
+            _advance(half[:, rows], velocity[:, rows], force[:, rows], level.momentum, knee, length)
         if smoothness:
-            _relax(half, BULK_DIFFUSION * smoothness**1.5 / level.spacing_mm, level.stiffness * smoothness**1.5)
+            half = stencil(partial(_relaxed, bulk=bulk, shear=shear), RELAXATION_REACH, half, out=force)
     return midway.deformed(half, grid)
+
+
+def _advance(half: Tensor, velocity: Tensor, force: Tensor, momentum: float, knee: float, length: float) -> None:
+    """Moves `half` along the force, in place, by nearly `length` voxels where that is well above the `knee`."""
+    share = dot(list(force), list(force)).add_(knee**2).rsqrt_()
+    if momentum:
+        half += velocity.mul_(momentum).addcmul_(force, share, value=length)
+    else:
+        half.addcmul_(force, share, value=length)
 
 
 def _weight(view: View, half: Tensor, same_contrast: bool) -> Tensor:
@@ -147,21 +179,25 @@ def _weight(view: View, half: Tensor, same_contrast: bool) -> Tensor:
 def _pooled(force: Tensor, sigma: float) -> Tensor:
     """A Gaussian blur of `sigma` voxels. A wide one is taken on a coarser grid."""
     if (factor := round(sigma / 1.4)) < 2:
-        return gaussian_blur(force, sigma)
+        return stencil(partial(gaussian_blur, sigma=sigma), math.ceil(2 * sigma), force, out=torch.empty_like(force))
     grid = Grid(force.shape[1:], torch.eye(4).numpy())
     coarse = grid.with_spacing(factor)
     blurred = gaussian_blur(regrid(Image(force, grid), coarse, average=True), math.sqrt((sigma / factor) ** 2 - 0.25))
-    return regrid(Image(blurred, coarse), grid, extend=True)
+    pooled = regrid(Image(blurred, coarse), grid, extend=True)
+    return box_mean(pooled, factor // 2) if factor > 2 else pooled  # or the Jacobian would show the coarse voxels
 
 
-def _relax(half: Tensor, bulk: float, shear: float) -> None:
-    """One step of an elastic body towards rest, in place. `bulk` evens out its swelling, and `shear` all strain."""
-    swelling = divergence(half)
+def _relaxed(half: Tensor, bulk: float, shear: float) -> Tensor:
+    """After one step of an elastic body towards rest. `bulk` evens out its swelling, and `shear` all strain."""
+    swelling = doubled_slope(half[0], 0).add_(doubled_slope(half[1], 1)).add_(doubled_slope(half[2], 2))
+    relaxed = torch.empty_like(half)
     for axis in range(3):
-        half[axis].add_(central_slope(swelling, axis), alpha=min(bulk, 0.3))
+        torch.add(half[axis], doubled_slope(swelling, axis), alpha=min(bulk, 0.3) / 4, out=relaxed[axis])
     for axis in (1, 2, 3):
-        flow = half.diff(dim=axis)
+        strain = relaxed.diff(dim=axis)
         # The stiffness rises steeply with the strain, which keeps most folds from forming.
-        flow *= dot(list(flow), list(flow)).square_().div_(6).add_(shear).clamp_(max=0.3)
-        half.narrow(axis, 0, flow.shape[axis]).add_(flow)
-        half.narrow(axis, 1, flow.shape[axis]).sub_(flow)
+        squared = dot(list(strain), list(strain))
+        stiffness = torch.addcmul(half.new_tensor(shear), squared, squared, value=1 / 6, out=squared).clamp_(max=0.3)
+        relaxed.narrow(axis, 0, strain.shape[axis]).addcmul_(strain, stiffness)
+        relaxed.narrow(axis, 1, strain.shape[axis]).addcmul_(strain, stiffness, value=-1)
+    return relaxed

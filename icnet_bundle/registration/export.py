@@ -1,21 +1,21 @@
 """From the midway space to the two fields that users get."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..geometry import Grid, Image, apply_matrix, dilate, regrid, unfold
+from ..geometry import Grid, Image, apply_matrix, regrid, unfold
 from ..geometry.filters import sharpen
-from ..geometry.grid import lattice, slabs
+from ..geometry.grid import lattice
 from ..geometry.inversion import solve
 from ..geometry.sampling import Interpolator
+from ..geometry.slabs import slabs
 from ..transforms import DisplacementField
 from .midway import Midway, scale_of
 
-# In voxels: a point of the inverse that misses by less takes one last step of Newton's method.
-NEAR = 0.05
+# In voxels: a point that misses by less takes one last step of Newton's method. The inverse must be the more exact.
+NEAR_FORWARD, NEAR_INVERSE = 0.3, 0.06
+COARSENING = 3
 # Displacements are rounded to this share of a millimetre, or of a smaller voxel, which halves their files.
 RESOLUTION = 1 / 128
 BRINK_VOXELS = 1e-3
@@ -30,10 +30,7 @@ def forward_field(midway: Midway) -> tuple[DisplacementField, Tensor]:
     to_midway = half.grid.to_voxel @ np.linalg.inv(midway.to_fixed)
     # A fixed point x lies at the midway point p with p - half(p) = x, and goes on by twice that offset.
     back = Interpolator(half.data * (-1 / float(half.grid.spacing[0])))
-    offsets, rough = _rough_offsets(back, to_midway, grid)
-    for rows, at, targets in _voxels_of(rough, to_midway @ grid.affine):
-        own = offsets[:, rows].flatten(1)
-        own.scatter_(1, at, back(targets.add_(own.gather(1, at))).neg_())
+    offsets = _offsets(back, to_midway, grid, NEAR_FORWARD)
     forward = _in_mm(offsets, grid, midway.matrix, 2 * midway.to_moving @ half.grid.affine, moving.grid)
     # Unfolding comes after rounding, so that it judges the very values that are stored.
     field = forward.deformation()
@@ -48,8 +45,7 @@ def inverse_field(forward: DisplacementField, moving: Grid) -> DisplacementField
     """The inverse of a field as it is stored, at the voxels of the moving grid."""
     field, back = Interpolator(forward.deformation()), np.linalg.inv(forward.linear)
     to_fixed = forward.grid.to_voxel @ back
-    offsets, rough = _rough_offsets(field, to_fixed, moving)
-    _solve_offsets(field, offsets, rough, to_fixed @ moving.affine, NEAR)
+    offsets = _offsets(field, to_fixed, moving, NEAR_INVERSE)
     return _in_mm(offsets, moving, back, forward.grid.affine, forward.grid)
 
 
@@ -64,32 +60,23 @@ def _in_mm(offsets: Tensor, grid: Grid, matrix: np.ndarray, to_mm: np.ndarray, t
     return DisplacementField(offsets, grid, matrix)
 
 
-def _rough_offsets(field: Interpolator, to_field: np.ndarray, grid: Grid) -> tuple[Tensor, Tensor]:
-    """`_solve_offsets` on coarser grids, interpolated. With it, the voxels at which that is not exact enough."""
-    known = None
-    for factor, near in ((6, 1), (2, 6 * NEAR)):
-        coarse = grid.with_spacing(np.maximum(grid.spacing, factor * grid.spacing.min()))
-        coarse = coarse.cropped([-1] * 3, [n + 1 for n in coarse.shape])
-        offsets = regrid(known, coarse, extend=True) if known else field.values.new_zeros((3, *coarse.shape))
-        _solve_offsets(field, offsets, torch.ones_like(offsets[0], dtype=torch.bool), to_field @ coarse.affine, near)
-        known = Image(offsets, coarse)
-    # Interpolating to half the spacing blurs by a variance of 3/16, so undoing that shows what it would miss.
-    rough = dilate(sharpen(offsets, 3 / 16).sub_(offsets).abs_().amax(0) > RESOLUTION, 1)
-    return regrid(Image(offsets, coarse), grid), regrid(Image(rough, coarse), grid) > 0
+def _offsets(field: Interpolator, to_field: np.ndarray, grid: Grid, near: float) -> Tensor:
+    """Each voxel's offset (3, X, Y, Z) from where a matrix puts it to the point that the field takes there.
 
-
-def _solve_offsets(field: Interpolator, offsets: Tensor, where: Tensor, to_field: np.ndarray, near: float) -> None:
-    """Improves, in place, each voxel's offset from where a matrix puts it to the point that the field takes there."""
-    for rows, at, targets in _voxels_of(where, to_field):
-        own = offsets[:, rows].flatten(1)
+    It is solved on a coarser grid, and then only at the voxels where interpolating that would not be exact enough.
+    """
+    coarse = grid.with_spacing(np.maximum(grid.spacing, COARSENING * grid.spacing.min()))
+    coarse = coarse.cropped([-1] * 3, [n + 1 for n in coarse.shape])
+    targets = lattice(to_field @ coarse.affine, coarse.shape, field.values.device).flatten(1)
+    known = solve(field, targets, targets, NEAR_FORWARD).sub_(targets).view(3, *coarse.shape)
+    # Interpolating blurs by a variance of up to a quarter, so undoing that shows what it would miss.
+    rough = sharpen(known, 1 / 4).sub_(known).abs_().amax(0) > 2 * RESOLUTION
+    offsets, rough = regrid(Image(known, coarse), grid), regrid(Image(rough, coarse), grid) > 0
+    for rows in slabs(grid.shape, offsets.device, times=8):
+        at, own = rough[rows].flatten().nonzero().T.expand(3, -1), offsets[:, rows].flatten(1)
+        targets = lattice(to_field @ grid.affine, grid.shape, offsets.device, rows).flatten(1).gather(1, at)
         own.scatter_(1, at, solve(field, targets, own.gather(1, at).add_(targets), near).sub_(targets))
-
-
-def _voxels_of(mask: Tensor, matrix: np.ndarray) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Slab by slab: its rows, its true voxels' flat numbers (3, N), and where a matrix puts those voxels (3, N)."""
-    for rows in slabs(mask.shape, mask.device, times=8):
-        at = mask[rows].flatten().nonzero().T.expand(3, -1)
-        yield rows, at, lattice(matrix, mask.shape, mask.device, rows).flatten(1).gather(1, at)
+    return offsets
 
 
 def _off_the_brink(field: DisplacementField, moving: Image) -> DisplacementField:

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from ..geometry import box_mean
-from ..geometry.fields import central_slope, dot
+from ..geometry.fields import central_slope, dot, doubled_slope
 from .similarity import LocalCorrelation
 
 # Below this variance a window holds only noise and the texture inside one tissue.
 FLAT_VARIANCE = {"same contrast": 0.02, "other contrast": 0.002}
+# How many voxels away the images still affect each force.
+CORRELATION_REACH, DIFFERENCE_REACH = 4, 2
 
 
 def correlation_force(images: Tensor, weight: Tensor, same_contrast: bool) -> Tensor:
@@ -28,9 +30,12 @@ def difference_force(images: Tensor, weight: Tensor) -> Tensor:
 
     Part of its local mean is left out, since that is more often a shade of the tissue than a misplaced edge.
     """
-    difference, total = images[0] - images[1], images[0] + images[1]
+    difference, mean = images[0] - images[1], images[0].lerp(images[1], 0.5)
     difference.mul_(weight).sub_(box_mean(difference, 2), alpha=0.3).mul_(weight)
-    slopes = [central_slope(total, axis) for axis in range(3)]
+    slopes = [doubled_slope(mean, axis) for axis in range(3)]
     # Left as it is, the strong edge to the fluid would drown the faint one between grey and white matter.
     difference *= dot(slopes, slopes).add_(0.01).rsqrt_().sqrt_()
-    return torch.stack(slopes).mul_(difference)
+    force = images.new_empty((3, *mean.shape))
+    for slope, component in zip(slopes, force, strict=True):
+        torch.mul(slope, difference, out=component)
+    return force

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..geometry import Image, gaussian_blur, regrid
 from ..geometry.regridding import regrid_smooth
+from ..geometry.slabs import slabs
 from ..preprocessing.scan import FAINTEST_TISSUE
 from .midway import Midway
 from .view import View
@@ -15,6 +16,7 @@ from .view import View
 SAMPLE_MM, BIAS_MM = 4.0, 14.0
 # Brightness is compared by this power of the intensities, which mostly sees the brightest tissue and not its share.
 POWER = 5
+BRIGHTEST_RATIO = 1.15
 QUANTILES = (0.002, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9, 0.99)
 
 
@@ -51,6 +53,8 @@ def harmonised(midway: Midway, one_person: bool) -> Midway:
     for number in range(5):
         # A curve that is fitted under a strong bias field would absorb part of it.
         evened = images * gains if number < 3 and not one_person else _through(curves, images * gains)
+        if one_person and number > 0:  # What is far brighter in one scan is enhanced, and would pass for a bias field.
+            evened = evened.minimum(BRIGHTEST_RATIO * evened.flip(0))
         energies = regrid(Image(evened**POWER * shared, grid), coarse, average=True)
         energies = gaussian_blur(energies, BIAS_MM / coarse.spacing[0]) + 1e-4
         log_ratio = log_ratio + regrid(Image((energies[1] / energies[0]).log() / POWER, coarse), grid, extend=True)
@@ -65,7 +69,9 @@ def harmonised(midway: Midway, one_person: bool) -> Midway:
 
 def _corrected(tissue: Image, gain: Image, curve: Tensor) -> Image:
     evened = regrid_smooth(gain, tissue.grid, extend=True).mul_(tissue.data)
-    return Image(_through(curve[None], evened[None])[0], tissue.grid)
+    for rows in slabs(evened.shape, evened.device, times=2):
+        evened[rows] = _through(curve[None], evened[None, rows])[0]
+    return Image(evened, tissue.grid)
 
 
 def _curves(values: Tensor) -> Tensor:

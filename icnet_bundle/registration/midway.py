@@ -1,6 +1,6 @@
 """The space half-way between two scans, in which every stage works so that neither scan is favoured."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,7 +27,8 @@ class Midway:
     Attributes:
         half: half of the deformation, (3, X, Y, Z) in mm on a grid along the space's axes. None for no deformation.
         decisions: what the stages so far have found or chosen, for later stages and for the report.
-        predicted: both fields as the network gave them, (6, X, Y, Z) in voxels of their grid.
+        predicted: gives both fields of the network's first pass, (6, X, Y, Z) in voxels of their grid.
+        measured: keeps `agreement` for as long as the pair lies as it does.
     """
 
     fixed: Scan
@@ -36,7 +37,8 @@ class Midway:
     to_moving: np.ndarray
     half: Image | None = None
     decisions: dict[str, Any] = field(default_factory=dict)
-    predicted: Image | None = None
+    predicted: Callable[[], Image] | None = None
+    measured: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def between(cls, fixed: Scan, moving: Scan, matrix: np.ndarray) -> "Midway":
@@ -60,7 +62,9 @@ class Midway:
         return [(self.fixed, self.to_fixed, -1), (self.moving, self.to_moving, 1)]
 
     def decided(self, **decisions: Any) -> "Midway":
-        return replace(self, decisions=self.decisions | decisions)
+        decided = replace(self, decisions=self.decisions | decisions)
+        decided.measured.update(self.measured)
+        return decided
 
     @property
     def finest_mm(self) -> float:

@@ -22,10 +22,12 @@ class NetworkStage:
         zoom: above 1, the network sees smaller voxels than it was trained on, and so finer detail. Below 1 it has
             less to do.
         mirrored: whether the pass is averaged with one on the pair's mirror image.
+        coarse: whether `PyramidICNet` leaves out its finest level, which is over half of its work.
     """
 
     zoom: float = 1.0
     mirrored: bool = False
+    coarse: bool = False
 
     def __call__(self, midway: Midway, job: Job) -> Midway:
         model = job.predictor.model
@@ -33,12 +35,13 @@ class NetworkStage:
             return midway
         if model.name != "default":  # A model that the user chose always runs, and runs as it was trained.
             is_known = model.settings.alignment == "brain" and model.settings.refine
-            return job.predictor(midway, *((self.zoom, self.mirrored) if is_known else ())).decided(network="used")
+            stage = self if is_known else NetworkStage()
+            return job.predictor(midway, stage.zoom, stage.mirrored, stage.coarse).decided(network="used")
         if midway.decisions.get("one_person"):
             return midway.decided(network="not used, since it would add differences that one person cannot have")
         if not (midway.fixed.has_brain and midway.moving.has_brain):
             return midway.decided(network="not used, since it knows only human brains")
-        deformed = job.predictor(midway, self.zoom, self.mirrored)
+        deformed = job.predictor(midway, self.zoom, self.mirrored, self.coarse)
         if (similarity := agreement(deformed).similarity) < agreement(midway).similarity:
             return midway.decided(network=midway.decisions.get("network", "not used, since it made the match worse"))
         if _swollen_ml(deformed, midway) > SWOLLEN_ML:

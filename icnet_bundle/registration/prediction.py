@@ -3,13 +3,16 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..geometry import Image, invert, warp
+from ..geometry import Image, compose, invert, resize_field, warp
+from ..geometry.precision import full_precision
+from ..networks.pyramid import PyramidICNet
 from ..preprocessing.intensity import normalise
 from .midway import Midway
 from .model import Model
@@ -28,9 +31,9 @@ class Predictor:
         self.settings, self.inferer = model.settings, inferer
         self.model, self.device = model, device
 
-    def __call__(self, midway: Midway, zoom: float = 1, mirrored: bool = False) -> Midway:
-        """Deforms a pair further, by the network's forward field between the scans as they lie so far."""
-        self.network = self.model.ready_on(self.device)
+    def __call__(self, midway: Midway, zoom: float = 1, mirrored: bool = False, coarse: bool = False) -> Midway:
+        """Deforms a pair further, by the network's field between the scans as they lie. See `NetworkStage`."""
+        network = self.model.ready_on(self.device)
         grid = midway.grid(self.settings.spacing / zoom, multiple=8 if self.settings.alignment == "brain" else 1)
         before = midway.half_on(grid)
         view = View(midway, grid, before, matched=False)
@@ -39,18 +42,25 @@ class Predictor:
             # What a scan doesn't know is copied from the other, so that nothing there asks to move.
             images = torch.where(confidences > 0.99, images, images.flip(0) * (confidences.flip(0) > 0.99))
         inputs = normalise(images, self.settings.normalisation)[None]
-        output = self._infer(inputs, zoom)[0].float()
-        half = _half_of(output)
+        fields = cache(partial(self._fields, network, inputs, zoom))
+
+        def half_for(inputs: Tensor, fields: Callable[[], Tensor]) -> Tensor:
+            if type(network) is not PyramidICNet or any(n % 8 for n in grid.shape) or self._tiler(inputs, zoom):
+                return _half_of(fields())
+            to_fixed, to_moving = network.halfway(inputs, skipped=int(coarse)).chunk(2)
+            return resize_field(_centred(to_fixed, to_moving), list(grid.shape))[0]
+
+        half = half_for(inputs, fields)
         if mirrored:
-            opinion = _half_of(self._infer(inputs.flip(2), zoom)[0].float()).flip(1)
+            opinion = half_for(inputs.flip(2), partial(self._fields, network, inputs.flip(2), zoom)).flip(1)
             opinion[0].neg_()
             half = half.lerp(opinion, 0.5)
         if midway.half is not None:
             # Each side now reads the earlier field at its own end, which also shifts the midway point a little.
-            ends = [sign * half + sign * warp(before[None], sign * half[None])[0] for sign in (-1, 1)]
-            half = warp((ends[1] - ends[0])[None] / 2, -(ends[0] + ends[1])[None] / 2)[0]
+            half = _centred(*(compose(sign * half[None], sign * before[None]) for sign in (-1, 1)))[0]
+        in_fixed_world = grid.moved(midway.to_fixed)
         return replace(
-            midway.deformed(half, grid), predicted=midway.predicted or Image(output, grid.moved(midway.to_fixed))
+            midway.deformed(half, grid), predicted=midway.predicted or (lambda: Image(fields(), in_fixed_world))
         )
 
     def tiling(self) -> dict[str, Any]:
@@ -65,23 +75,35 @@ class Predictor:
         }
         return {key: value for key, value in given.items() if value != own[key]}
 
-    def _infer(self, inputs: Tensor, zoom: float) -> Tensor:
+    @full_precision()
+    def _fields(self, network: nn.Module, inputs: Tensor, zoom: float) -> Tensor:
+        """The forward and the backward field, (6, X, Y, Z) in voxels."""
+        tiler = self._tiler(inputs, zoom)
+        return (tiler(inputs, network) if tiler else network(inputs))[0].float()
+
+    def _tiler(self, inputs: Tensor, zoom: float) -> Inferer | None:
+        """None if one window holds the inputs. Any blending leaves that as it is, and MONAI is slow to import."""
         inferer: Any = self.inferer
         if inferer is not None and not hasattr(inferer, "roi_size"):
-            return inferer(inputs, self.network)
+            return inferer
         size = np.array(inputs.shape[2:])
         window = np.asarray(self.settings.window if inferer is None else inferer.roi_size)
         # A zoomed-in window keeps its size in mm. MONAI would pad a volume up to a larger window.
         window = np.minimum(np.where(window > 0, np.ceil(window * max(zoom, 1)), size), size).astype(int)
         if (window == size).all():
-            return self.network(inputs)  # what any blending of one window gives, without MONAI's import time
+            return None
         if inferer is None:
             from ..inferers import EDWInferer
 
             inferer = EDWInferer(self.settings.window, stride=self.settings.stride)
         inferer = copy.copy(inferer)
         inferer.roi_size, inferer.roi_weight_map = window.tolist(), None  # a cached map fits only the whole window
-        return inferer(inputs, self.network)
+        return inferer
+
+
+def _centred(to_fixed: Tensor, to_moving: Tensor) -> Tensor:
+    """`Midway.half` from the fields (1, 3, X, Y, Z) that lead to each scan from nearly half-way."""
+    return warp((to_moving - to_fixed) / 2, (to_fixed + to_moving) / -2)
 
 
 def _half_of(fields: Tensor) -> Tensor:

@@ -3,11 +3,10 @@
 import platform
 import shlex
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from .. import __version__
 from ..geometry import Grid, Image, regrid
+from ..geometry.lanes import side_by_side
 from ..geometry.precision import full_precision
 from ..io import RESULT_FORMAT_VERSION, staged_result, write_affine, write_field, write_image, write_json
 from ..io.files import PathLike
@@ -67,12 +67,7 @@ class Registered(Result):
 
     def __init__(self, midway: Midway, record: Record) -> None:
         self.midway, self.record, self.seconds, self.identity = midway, record, record.seconds, record.identity
-        self.fixed, self.moving, self.affine, self.predicted = (
-            midway.fixed,
-            midway.moving,
-            midway.matrix,
-            midway.predicted,
-        )
+        self.fixed, self.moving, self.affine = midway.fixed, midway.moving, midway.matrix
 
     def __repr__(self) -> str:
         return f"<Result: {self.moving.image.name} onto {self.fixed.image.name}>"
@@ -101,6 +96,10 @@ class Registered(Result):
     def brain_mask(self) -> Image:  # type: ignore[override]
         grid = self.moving.image.grid.without_shear()
         return Image(self.moving.brain_mask(grid), grid)
+
+    @cached_property
+    def predicted(self) -> Image | None:  # type: ignore[override]
+        return self.midway.predicted() if self.midway.predicted else None
 
     @property
     def similarity(self) -> dict[str, float]:
@@ -149,22 +148,24 @@ class Registered(Result):
             }
 
     def save(self, folder: PathLike, overwrite: bool = False) -> Path:
-        with (
-            staged_result(folder, self.identity, overwrite, self.record.sources) as staged,
-            ThreadPoolExecutor(min(2, torch.get_num_threads())) as pool,
-        ):
-            writes = [
-                pool.submit(write_field, staged / "inverse_warp.nii.gz", self.inverse),
-                pool.submit(write_field, staged / "warp.nii.gz", self.forward),
-                pool.submit(write_image, staged / "warped.nii.gz", self.warped),
-                pool.submit(write_image, staged / BRAIN_MASK, self.brain_mask),
+        with staged_result(folder, self.identity, overwrite, self.record.sources) as staged:
+            # These three share their own work between the lanes. The files then take one lane each.
+            inverse, warped, jacobian = self.inverse, self.warped, self.jacobian
+
+            def draw() -> None:
+                deformation = None if self.midway.half is None else (self.forward, jacobian)
+                picture = draw_qc(self.fixed, self.moving, warped, deformation, self.report)
+                picture.save(staged / "qc.png", compress_level=1)
+
+            writes: list[Callable[[], None]] = [
+                draw,
+                partial(write_field, staged / "inverse_warp.nii.gz", inverse),
+                partial(write_field, staged / "warp.nii.gz", self.forward),
+                partial(write_image, staged / "warped.nii.gz", warped),
+                lambda: write_image(staged / BRAIN_MASK, self.brain_mask),
             ]
+            side_by_side(lambda write: write(), writes, torch.device("cpu"))
             write_affine(staged / "affine.mat", self.affine)
-            deformation = None if self.midway.half is None else (self.forward, self.jacobian)
-            picture = draw_qc(self.fixed, self.moving, self.warped, deformation, self.report)
-            picture.save(staged / "qc.png", compress_level=1)
-            for write in writes:
-                write.result()
             write_json(staged / "report.json", self.report)
         return Path(folder)
 

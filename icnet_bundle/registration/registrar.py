@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, is_dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from ..distributed import usable_device
 from ..errors import InputError
 from ..geometry import Image
+from ..geometry.lanes import side_by_side
 from ..geometry.precision import full_precision
 from ..io import ImageSource, check_result_folder, held_folder, read_transform
 from ..io.images import shear_notes
@@ -32,7 +34,7 @@ from .stage import Job, Stage
 
 TRANSFORMS = ("rigid", "affine", "deformable")
 # Raise it with any change of the code that moves a result, so that a study never mixes old results with new ones.
-PIPELINE_VERSION = 2
+PIPELINE_VERSION = 3
 
 
 class Registrar:
@@ -112,6 +114,11 @@ class Registrar:
         """What the report of a call with these arguments would hold under `identity`."""
         return self._read(*inputs, **more)[2].identity
 
+    @full_precision()
+    def prepared(self, image: ImageSource, mask: ImageSource | None = None, lesion: ImageSource | None = None) -> Scan:
+        """One scan, as the stages get it."""
+        return self._prepare(read_inputs({"moving": image, "moving_mask": mask, "moving_lesion": lesion}), "moving")
+
     def _read(
         self,
         fixed: ImageSource,
@@ -164,26 +171,33 @@ class Registrar:
     @full_precision()
     def _register(self, images: dict[str, Image], job: Job, record: Record) -> Registered:
         with record.seconds("find_brain"):
-            keys = [tuple(record.identity[role] for role in ROLES if role.startswith(side)) for side in SIDES]
-            fixed, moving = (self._scan(images, side, key) for side, key in zip(SIDES, keys, strict=True))
-            self._latest = dict(zip(keys, (fixed, moving), strict=True))
+            keys = [
+                (images[side].name, *(record.identity[role] for role in ROLES if role.startswith(side)))
+                for side in SIDES
+            ]
+            # A template or a target usually comes again in the next pair, and is then not prepared twice.
+            known = {key: self._latest[key] for key in keys if key in self._latest}
+            new = {key: side for side, key in zip(SIDES, keys, strict=True) if key not in known}
+            scans = side_by_side(partial(self._prepare, images), new.values(), self.device)
+            self._latest = known | dict(zip(new, scans, strict=True))
+            fixed, moving = (
+                replace(self._latest[key], image=self._on_device(images[side]))
+                for side, key in zip(SIDES, keys, strict=True)
+            )
         midway = Midway.between(fixed, moving, np.eye(4) if job.initial is None else job.initial)
         for stage in self.stages:
             with record.seconds(_name_of(stage).removesuffix("Stage").lower()):
                 midway = stage(midway, job)
         return Registered(midway, record)
 
-    def _scan(self, images: dict[str, Image], side: str, key: tuple[str | None, ...]) -> Scan:
-        """A template or a target usually comes again in the next pair, and is then not prepared twice."""
-        image, mask, lesion = (
-            one and replace(one, data=one.data.to(self.device))
-            for one in map(images.get, (side, f"{side}_mask", f"{side}_lesion"))
-        )
-        assert image is not None
-        if (known := self._latest.get(key)) and known.image.name == image.name:
-            return replace(known, image=image)
-        settings = self.model.settings
+    def _prepare(self, images: dict[str, Image], side: str) -> Scan:
+        roles, settings = (f"{side}_mask", f"{side}_lesion"), self.model.settings
+        mask, lesion = (self._on_device(images[role]) if role in images else None for role in roles)
+        image = self._on_device(images[side])
         return Scan.prepare(image, mask, settings.alignment == "brain", settings.spacing / 2, lesion)
+
+    def _on_device(self, image: Image) -> Image:
+        return replace(image, data=image.data.to(self.device))
 
 
 def _name_of(stage: Stage) -> str:

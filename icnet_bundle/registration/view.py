@@ -1,6 +1,6 @@
 """Reading both scans in the midway space, through any deformation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from ..geometry import Grid, Image, apply_matrix, dilate, regrid
 from ..geometry.grid import lattice
 from ..geometry.sampling import Interpolator
+from ..geometry.slabs import slabs
 from ..preprocessing.scan import FAINTEST_TISSUE
 from .midway import Midway, scale_of
 
@@ -25,17 +26,21 @@ class View:
     def __init__(
         self, midway: Midway, grid: Grid, half: Tensor, matched: bool = True, softness: float | None = 0
     ) -> None:
-        self.midway, self.grid, self.sources = midway, grid, []
-        for (scan, own, _), (other, matrix, _) in zip(midway.sides, midway.sides[::-1], strict=True):
+        self.midway, self.grid = midway, grid
+
+        def blurred(side: int) -> Image:
+            (scan, own, _), (other, matrix, _) = midway.sides[side], midway.sides[1 - side]
             other_voxel = (own @ np.linalg.inv(matrix) @ other.tissue.grid.affine)[:3, :3]
             voxel_mm = 0 if softness is None else grid.spacing[0] * scale_of(own)
-            self.sources.append(scan.blurred(voxel_mm, other_voxel if matched else None, softness or 0))
+            return scan.blurred(voxel_mm, other_voxel if matched else None, softness or 0)
+
+        self.sources = [blurred(side) for side in (0, 1)]
         # Most of a brain's box is background, where nothing needs to be read.
         coarse = grid.with_spacing(REACH_VOXELS * grid.spacing)
         points = lattice(grid.to_voxel @ coarse.affine, coarse.shape, half.device).flatten(1)
         ends = _ends(points, regrid(Image(half, grid), coarse, extend=True).flatten(1))
         images = [*enumerate(self.sources), (0, midway.fixed.lesion), (1, midway.moving.lesion)]
-        seen = torch.stack([self._at(image, side, ends[side]) for side, image in images if image])
+        seen = torch.stack([self._reader(image, side)(ends[side]) for side, image in images if image])
         near = dilate(seen.amax(0).view(coarse.shape) > 0, 1)
         self.active = (regrid(Image(near, coarse), grid, extend=True) > 0.5).flatten().nonzero()[:, 0]
         self.points = self.at_active(lattice(np.eye(4), grid.shape, half.device))
@@ -56,20 +61,24 @@ class View:
 
     def read(self, images: Sequence[Image | None], half: Tensor, elsewhere: float = 0) -> Tensor:
         """An image of the fixed world and one of the moving world, (2, X, Y, Z), in and near the tissue."""
-        ends = _ends(self.points, self.at_active(half))
         volumes = self.points.new_full((2, *self.grid.shape), elsewhere)
-        for side, image in enumerate(images):
-            if image:
-                volumes[side].view(-1).scatter_(0, self.active, self._at(image, side, ends[side]))
+        readers = {side: self._reader(image, side) for side, image in enumerate(images) if image}
+        for part in slabs(self.active.shape, half.device):
+            at = self.active[part]
+            ends = _ends(self.points[:, part], half.flatten(1).gather(1, at.expand(3, -1)))
+            for side, reader in readers.items():
+                volumes[side].view(-1).scatter_(0, at, reader(ends[side]))
         return volumes
 
     def at_active(self, volume: Tensor) -> Tensor:
         """(C, X, Y, Z) at the voxels in or near the tissue, as (C, N)."""
         return volume.flatten(1).gather(1, self.active.expand(len(volume), -1))
 
-    def _at(self, image: Image, side: int, points: Tensor) -> Tensor:
+    def _reader(self, image: Image, side: int) -> Callable[[Tensor], Tensor]:
+        """From points (3, N) in the grid's voxels to an image's values there."""
         to_voxel = image.grid.to_voxel @ self.midway.sides[side][1] @ self.grid.affine
-        return Interpolator(image.data[None])(apply_matrix(to_voxel, points))[0]
+        interpolator = Interpolator(image.data[None])
+        return lambda points: interpolator(apply_matrix(to_voxel, points))[0]
 
 
 def _ends(points: Tensor, moves: Tensor) -> tuple[Tensor, Tensor]:

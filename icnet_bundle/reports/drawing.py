@@ -37,7 +37,7 @@ def grey_range(image: Image) -> tuple[float, float]:
 def grey(values: np.ndarray, black: float, white: float) -> np.ndarray:
     """(rows, columns) as RGB bytes."""
     levels = ((values - black) / (white - black)).clip(0, 1) * 255
-    return np.repeat(levels.astype(np.uint8)[..., None], 3, -1)
+    return np.dstack([levels.astype(np.uint8)] * 3)
 
 
 def outline(regions: np.ndarray) -> np.ndarray:
@@ -50,7 +50,9 @@ def outline(regions: np.ndarray) -> np.ndarray:
 
 def painted(rgb: np.ndarray, where: np.ndarray, colour: tuple[int, int, int], opacity: float = 1.0) -> np.ndarray:
     """A copy of an RGB picture with some pixels coloured."""
-    return np.where(where[..., None], rgb + opacity * (np.array(colour) - rgb), rgb).astype(np.uint8)
+    copy, under = rgb.astype(np.uint8), rgb[at := np.nonzero(where)]
+    copy[at] = under + opacity * (np.array(colour) - under)
+    return copy
 
 
 def font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:

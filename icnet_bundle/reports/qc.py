@@ -105,9 +105,10 @@ def _grid_lines(forward: DisplacementField, plane: Grid) -> np.ndarray:
 
 
 def _jacobian_colours(determinant: np.ndarray, inside: np.ndarray) -> np.ndarray:
-    level = (np.log(determinant.clip(1e-3)) / np.log(3)).clip(-1, 1)[..., None]
-    colours = 245 + np.abs(level) * (np.where(level > 0, RED, BLUE) - 245)
-    return (colours * inside[..., None]).astype(np.uint8)
+    level = (np.log(determinant[inside].clip(1e-3)) / np.log(3)).clip(-1, 1)[:, None]
+    colours = np.zeros((*inside.shape, 3), np.uint8)
+    colours[inside] = 245 + np.abs(level) * (np.where(level > 0, RED, BLUE) - 245)
+    return colours
 
 
 def _captioned(rows: dict[str, list[np.ndarray]], report: dict[str, Any]) -> PIL.Image.Image:

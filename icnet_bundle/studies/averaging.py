@@ -10,8 +10,8 @@ from torch import distributed as dist
 
 from ..errors import InputError
 from ..geometry import Grid, gaussian_blur
-from ..geometry.grid import slabs
 from ..geometry.sampling import Interpolator
+from ..geometry.slabs import slabs
 from ..io.volume import MAX_VOXELS
 from ..preprocessing import Scan
 from ..preprocessing.scan import FAINTEST_TISSUE
@@ -53,7 +53,7 @@ def shown_by(scan: Scan, transform: Transform, grid: Grid) -> Tensor:
     if scan.confidence:  # Beyond a scan's box lies background, unless the scan is cut off on that side.
         voxels = scan.confidence.grid.to_voxel
         read = Interpolator(scan.confidence.data[None])
-        for rows in slabs(grid.shape, tissue.device):
+        for rows in slabs(grid.shape, tissue.device, times=3):
             weight[rows] = read(transform.land(grid, rows, voxels, tissue.device))[0]
         weight.mul_(2).sub_(1).clamp_(min=0)  # It must reach zero where the tissue ends, or a cut leaves a dark seam.
     return torch.stack([tissue * weight, (tissue > FAINTEST_TISSUE) * weight, weight])

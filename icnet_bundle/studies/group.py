@@ -22,7 +22,6 @@ from ..io.locks import locked
 from ..io.results import REPORT
 from ..preprocessing import Scan
 from ..registration import Registrar
-from ..registration.inputs import read_inputs
 from .batch import with_masks
 from .batch_job import BatchJob, cause_of, name_scans, together
 from .outcome import Outcome, progress
@@ -142,12 +141,7 @@ class Group:
 
     def prepared(self, scan: ScanRecord) -> Scan:
         """As a registration would see it."""
-        image = read_image(scan.image)
-        sources = {"fixed": image, "moving": image, "moving_mask": scan.mask, "moving_lesion": scan.lesion}
-        images = {
-            role: replace(one, data=one.data.to(self.registrar.device)) for role, one in read_inputs(sources).items()
-        }
-        return Scan.prepare(images["moving"], images.get("moving_mask"), lesion=images.get("moving_lesion"))
+        return self.registrar.prepared(scan.image, scan.mask, scan.lesion)
 
     def has(self, name: str) -> bool:
         """Whether this run or an earlier one has stored a step's arrays."""

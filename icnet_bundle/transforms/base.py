@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ..geometry import Grid, apply_matrix
 from ..geometry.fields import determinant_in_slabs
-from ..geometry.grid import lattice, slabs
+from ..geometry.grid import lattice
 from ..geometry.precision import full_precision
+from ..geometry.slabs import slabs
 
 CPU = torch.device("cpu")
 

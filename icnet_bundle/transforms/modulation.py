@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..geometry import Grid, Image, apply_matrix, dilate
-from ..geometry.grid import slabs
 from ..geometry.precision import full_precision
 from ..geometry.sampling import take_nearest
+from ..geometry.slabs import slabs
 from .base import Transform
 
 
@@ -39,7 +39,7 @@ def modulate(image: Image, transform: Transform, reference: Grid, inverse: Trans
     jacobian = transform.jacobian_determinant(reference).cpu().clamp_(min=0).flatten()
 
     parts, drawn = [], torch.zeros_like(amounts[0])
-    for rows in slabs(reference.shape, amounts.device):
+    for rows in slabs(reference.shape, amounts.device, times=3):
         voxels = transform.land(reference, rows, source.to_voxel, amounts.device).flatten(1)
         wanted = take_nearest(near, voxels)[0].nonzero()[:, 0]
         places, voxels = wanted + rows.start * math.prod(reference.shape[1:]), voxels[:, wanted]

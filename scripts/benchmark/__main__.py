@@ -41,6 +41,7 @@ SUITES = {
         (plausibility.sulci, ("default",)),
         (plausibility.modulation, ("default",)),
         (plausibility.one_person, ("default",)),
+        (plausibility.contrast_agent, ("default",)),
         (plausibility.rescan, ("default",)),
         (any_brain.newborns, ("default", "greedy", "ants")),
         (any_brain.newborns_t1, ("default", "greedy", "greedy-nmi", "ants")),

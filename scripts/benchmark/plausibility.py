@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import synthetic
 import torch
+from scipy import ndimage
 from scoring import MNI152, Row, labels_of, manual_scans, people, points_of
 from tools import Bench, stem
 
@@ -79,6 +80,15 @@ def one_person(bench: Bench, tool: str) -> Iterator[Row]:
             "distortion_left_mm": bench.forward("one_person", tool, t1, distorted)(points) - moved,
         }
         yield {"case": stem(other), **{name: float(gap.norm(dim=0).mean()) for name, gap in gaps.items()}}
+
+
+def contrast_agent(bench: Bench, tool: str) -> Iterator[Row]:
+    """Two real visits, the second with gadolinium: the spread of log det J near the brain's surface, and deeper."""
+    first, second = (bench.data / "ms" / "raw" / f"01_visit{number}_T1.nii.gz" for number in (1, 2))
+    forward = bench.forward("contrast_agent", tool, first, second)
+    inside = Registrar().prepared(first).brain_mask(forward.grid).numpy()
+    depth, spread = ndimage.distance_transform_edt(inside, forward.grid.spacing), forward.jacobian_determinant().log()
+    yield {"case": "01", "rim": float(spread[inside & (depth < 8)].std()), "deep": float(spread[depth >= 8].std())}
 
 
 def follow_ups(

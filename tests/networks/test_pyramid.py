@@ -2,7 +2,7 @@ import pytest
 import torch
 from brains import brain, grid
 
-from icnet_bundle.geometry import compose, jacobian_determinant, warp
+from icnet_bundle.geometry import compose, jacobian_determinant, resize_field, warp
 from icnet_bundle.preprocessing import normalise
 from icnet_bundle.registration import Model
 
@@ -33,6 +33,14 @@ def test_the_fields_are_in_voxels_and_undo_each_other(network, pair):
     assert (fields[:, :3] - shift)[inner].abs().mean() < 0.2
     assert compose(fields[:, :3], fields[:, 3:])[inner].abs().mean() < 0.05
     assert jacobian_determinant(fields[:, :3]).min() > 0
+
+
+@pytest.mark.parametrize(("skipped", "tolerance"), [(0, 0.08), (1, 0.4)])
+def test_the_half_way_fields_lead_to_points_that_the_forward_field_joins(network, pair, skipped, tolerance):
+    both = torch.cat([pair, pair.flip(1)])[..., :24, :32, :24]
+    to_fixed, to_moving = resize_field(network.halfway(both, skipped), [24, 32, 24]).chunk(2)
+    gap = (compose(to_fixed, network(both)[:, :3]) - to_moving)[..., 4:-4, 4:-4, 4:-4]
+    assert gap.abs().mean() < tolerance < (to_moving - to_fixed).abs().mean()
 
 
 def test_torchscript_gives_the_same(network, pair):

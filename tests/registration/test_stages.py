@@ -39,7 +39,7 @@ def points_in(image):
 
 
 def test_the_descent_improves_on_the_network(pair, usual):
-    assert usual.similarity["after"] > without(DescentStage)(*pair).similarity["after"] + 0.015
+    assert 1 - usual.similarity["after"] < 0.93 * (1 - without(DescentStage)(*pair).similarity["after"])
     assert usual.report["decisions"]["network"] == "used" and not usual.report["decisions"]["one_person"]
 
 
@@ -101,6 +101,15 @@ def test_one_persons_change_of_volume_is_read_and_none_is_invented(scanner):
     least = 1 + (truth - 1) / 2 if scanner == "thick slices" else truth - 0.03
     assert truth > 1.15 and least < result.jacobian[changed].mean() < truth + 0.03
     assert result.jacobian[unchanged].mean() == pytest.approx(1, abs=0.015)
+
+
+def test_a_contrast_agent_at_one_visit_is_not_read_as_change():
+    scan = brain(on=grid((2, 2, 2)))
+    spots = ball(scan.grid, (-24, -36, 10), 4) | ball(scan.grid, (2, -62, 12), 4)  # a choroid plexus and a sinus
+    enhanced = replace(scan, data=scan.data.masked_fill(spots, 1.5 * float(scan.data.max())))
+    around = ball(scan.grid, (-24, -36, 10), 14) | ball(scan.grid, (2, -62, 12), 14)
+    plain, changed = (register(noisy(scan, 1), noisy(later, 2)).jacobian[around].log() for later in (scan, enhanced))
+    assert changed.abs().max() < 1.5 * plain.abs().max() and changed.std() < 1.25 * plain.std()
 
 
 def test_one_persons_other_contrast_stays_near_the_rigid_result():
