@@ -1,5 +1,6 @@
 """Devices, and one process or several under `torchrun`. Every function here works alike in both cases."""
 
+import logging
 import os
 from datetime import timedelta
 from typing import TypeVar
@@ -42,6 +43,8 @@ def join_processes(device: torch.device | str, seed: int = 0) -> None:
     if dist.is_torchelastic_launched() and not dist.is_initialized():
         # One process may wait for another that is still aligning scans.
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
+    if rank() > 0:  # The first process speaks for all.
+        logging.getLogger(__package__).setLevel(logging.ERROR)
 
 
 def leave_processes() -> None:

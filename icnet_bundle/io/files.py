@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..wording import PASS_OVERWRITE
 from .locks import locked
 
 PathLike = str | os.PathLike[str]
@@ -114,7 +115,7 @@ def check_output(path: PathLike, inputs: Iterable[object] = (), overwrite: bool 
     if os.path.isdir(path):
         raise InputError(f"{path}: is a folder, but the output is a file")
     if os.path.exists(path) and not overwrite:
-        raise InputError(f"{path}: already exists; pass --overwrite to replace it")
+        raise InputError(f"{path}: already exists; {PASS_OVERWRITE} to replace it")
     return path
 
 

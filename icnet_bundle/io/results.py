@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..wording import PASS_OVERWRITE
 from .files import PathLike, as_path, check_not_input, check_writable, read_json, writing
 from .locks import locked
 
@@ -134,7 +135,7 @@ def check_result_folder(
             what = present[0]
             if stored := stored_identity(folder):
                 what = f"a result of other inputs or settings, which differs in {differences(stored, identity)}"
-            raise InputError(f"{folder}: already holds {what}; pass --overwrite to replace it")
+            raise InputError(f"{folder}: already holds {what}; {PASS_OVERWRITE} to replace it")
 
 
 @contextmanager

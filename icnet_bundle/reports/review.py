@@ -14,6 +14,7 @@ from urllib.parse import quote
 from ..io import atomic_file
 from ..io.batches import PAGE, TEMPLATE_EDGES, TEMPLATE_SLICES, Manifest, Record, slices_path
 from ..io.files import json_digest
+from ..wording import counted
 from .oddness import CELL_PIXELS, Oddness, oddness
 
 HERE = Path(__file__).parent
@@ -26,7 +27,7 @@ def write_page(folder: Path, manifest: Manifest, records: list[Record], tally: s
     version = f"?{_key(manifest.identity.get('fixed'))}"
     odd = oddness({record.id: record.pictures.matches for record in records})
     text = Template(page).substitute(
-        title=escape(f"{len(records)} scans on {Path(manifest.template).name}"),
+        title=escape(f"{counted(len(records), 'scan')} on {Path(manifest.template).name}"),
         tally=escape(tally),
         template=TEMPLATE_SLICES + version,
         edges=TEMPLATE_EDGES + version,

@@ -26,6 +26,7 @@ from ..registration import Registrar
 from ..registration.inputs import fingerprint
 from ..reports.overview import measures_of, tally, write_overview
 from ..reports.thumbnails import Thumbnails
+from ..wording import PASS_OVERWRITE, counted
 from .outcome import Outcome, progress, worst_status
 
 SECONDS_BETWEEN_OVERVIEWS = 60
@@ -57,7 +58,7 @@ class BatchJob:
         for name in (SUMMARY, PAGE):
             # In this order, since a job that starts the batch meanwhile writes its manifest first.
             if os.path.lexists(folder / name) and not is_batch(folder) and not overwrite:
-                raise InputError(f"{folder / name}: already exists; pass --overwrite to replace it")
+                raise InputError(f"{folder / name}: already exists; {PASS_OVERWRITE} to replace it")
         self.folder, self.registrar, self.overwrite = folder, registrar, overwrite
         self.fixed, self.fixed_mask, self.fixed_lesion = fixed, fixed_mask, fixed_lesion
         self.template = read_image(fixed)
@@ -98,7 +99,7 @@ class BatchJob:
         if (changes := batch_differences(stored.identity, self.identity)) and not self.overwrite:
             raise InputError(
                 f"{self.folder}: holds a batch that differs from this run in {changes}. One study must not mix them: "
-                "pass --overwrite with all its scans to register them again, or choose another output"
+                f"{PASS_OVERWRITE} with all its scans to register them again, or choose another output"
             )
         return replace(stored, template=self.template.name, identity=self.identity)
 
@@ -111,7 +112,7 @@ class BatchJob:
                 for role in ("mask", "lesion"):
                     if stored.get(f"moving_{role}") and getattr(scan, role) is None:
                         raise InputError(
-                            f"{self.folder / scan.id}: was registered with a {role}; give it again, or pass --overwrite"
+                            f"{self.folder / scan.id}: was registered with a {role}; give it again, or {PASS_OVERWRITE}"
                         )
             manifest.admit(self.folder, {scan.id: str(scan.image) for scan in named})
         return named
@@ -178,10 +179,10 @@ class BatchJob:
         notes = list(dict.fromkeys(note for record in own for note in record.notes)) + manifest.notes(self.folder)
         if others:
             notes.append(
-                f"{self.folder}: the overviews also cover {len(others)} scans of other runs ({tally(others)}), such as "
-                f"{others[0].id}; to take one out of the batch, delete its folder"
+                f"{self.folder}: the overviews also cover {counted(len(others), 'scan')} of other runs "
+                f"({tally(others)}), such as {others[0].id}; to take one out of the batch, delete its folder"
             )
-        summary = f"{len(own)} scans: {tally(own)}\nLook at {self.folder / PAGE}"
+        summary = f"{counted(len(own), 'scan')}: {tally(own)}\nLook at {self.folder / PAGE}"
         files = [self.folder / SUMMARY, self.folder / PAGE]
         return Outcome(summary, files, worst_status(record.status for record in own), reasons, notes)
 

@@ -17,6 +17,7 @@ from ..io.files import PathLike, absolute, as_path, reading
 from ..options import one_of
 from ..registration import Model, Registrar
 from ..reports.overview import MEASURES, tally, write_overview
+from ..wording import counted
 from .bids_job import BidsJob
 from .outcome import Outcome, worst_status
 from .recognition import changed_notes
@@ -162,7 +163,8 @@ def _group(root: Path, output: Path, space: Space, selection: _Selection) -> Out
     write_table(table, header, rows)
     people = len({scan.person for scan in selection.scans})
     return Outcome(
-        f"{len(records)} scans of {people} participants: {tally(records)}\nWrote {table}\nLook at {folder / PAGE}",
+        f"{counted(len(records), 'scan')} of {counted(people, 'participant')}: {tally(records)}\n"
+        f"Wrote {table}\nLook at {folder / PAGE}",
         [table, folder / PAGE],
         worst_status(record.status for record in records),
         [f"{one.id}: {one.status}: {'; '.join(one.reasons)}" for one in records if one.status != "ok"],

@@ -17,6 +17,7 @@ from ..preprocessing.brain import find_brain
 from ..registration import Registrar
 from ..registration.inputs import read_inputs
 from ..registration.result import Result
+from ..wording import PASS_OVERWRITE
 from .batch_job import BatchJob
 
 
@@ -33,7 +34,7 @@ class BidsJob(BatchJob):
         # Once the batch has been deleted, only the derivatives know their settings.
         is_orphan = files.identity and not stored_identity(folder) and not self.overwrite
         if is_orphan and (changes := batch_differences(files.identity, self.identity)):
-            raise InputError(f"{files.to_template}: differs from this run in {changes}; pass --overwrite to replace it")
+            raise InputError(f"{files.to_template}: differs from this run in {changes}; {PASS_OVERWRITE} to replace it")
         super()._update(scan)
         result = Result.load(folder)
         if not files.are_of(result.report["identity"]):

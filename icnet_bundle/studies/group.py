@@ -22,6 +22,7 @@ from ..io.locks import locked
 from ..io.results import REPORT
 from ..preprocessing import Scan
 from ..registration import Registrar
+from ..wording import PASS_OVERWRITE
 from .batch import with_masks
 from .batch_job import BatchJob, cause_of, name_scans, together
 from .outcome import Outcome, progress
@@ -104,7 +105,7 @@ class Group:
             for file in () if overwrite else filter(os.path.lexists, files):
                 if file.name not in earlier.files:
                     cause = "was made from other scans or settings" if file.name in stored.files else "already exists"
-                    raise InputError(f"{file}: {cause}; pass --overwrite to replace it, or choose another output")
+                    raise InputError(f"{file}: {cause}; {PASS_OVERWRITE} to replace it, or choose another output")
             self._claim = _Claim(fresh.key, sorted({*earlier.files, *names}), overwrite or earlier.overwrite)
             wait_for_all()
             if rank() == 0:

@@ -33,6 +33,7 @@ from ..io.results import differences
 from ..preprocessing import normalise
 from ..preprocessing.intensity import zero_background
 from ..registration import Registrar
+from ..wording import PASS_OVERWRITE
 from .outcome import Outcome, progress
 
 FORMAT_VERSION = 1
@@ -158,7 +159,7 @@ def _claim(output: Path, identity: dict[str, Any], sources: dict[str, Any], over
                 if changes
                 else f"from other inputs (the files of {stale[0]} have changed or are gone)"
             )
-            raise InputError(f"{output}: was prepared {cause}; pass --overwrite to prepare those scans again")
+            raise InputError(f"{output}: was prepared {cause}; {PASS_OVERWRITE} to prepare those scans again")
         for name in filter(None, [*stale, stored["started"]]):
             _remove(output, name)
         finished = {name: scan for name, scan in stored["finished"].items() if _paths(output, name)["images"].exists()}
@@ -197,7 +198,7 @@ def _copy_tables(output: Path, tables: dict[str, bytes], overwrite: bool) -> Non
             if wanted.get(name) in (None, copied.get(name)):
                 continue
             if not overwrite:
-                raise InputError(f"{path}: differs from that of the inputs; pass --overwrite to replace it")
+                raise InputError(f"{path}: differs from that of the inputs; {PASS_OVERWRITE} to replace it")
         if name in tables:
             with atomic_file(path) as partial:
                 partial.write_bytes(tables[name])

@@ -39,7 +39,7 @@ def whole_result(folder):
 def test_only_the_same_result_is_replaced_unasked(tmp_path):
     save(tmp_path, "old")
     save(tmp_path, "old")
-    with pytest.raises(InputError, match=r"differs in tag.0 \(was old, now new\).*--overwrite"):
+    with pytest.raises(InputError, match=r"differs in tag.0 \(was old, now new\).*--overwrite.*Python, overwrite=True"):
         save(tmp_path, "new")
     with pytest.raises(InputError, match="is an input"):
         check_result_folder(tmp_path, {}, True, [None, "mni152", tmp_path / "." / "warped.nii.gz"])

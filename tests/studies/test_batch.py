@@ -52,10 +52,10 @@ def add_person(name, number):
 def test_people_whose_files_share_a_name_keep_their_own_results_and_labels(registered, capsys):
     line = "batch template.nii.gz 'study/*/t1.nii.gz' --output out"
     add_person("first", 0)
-    assert icnet(line) == 0
+    assert icnet(line) == 0 and "\n1 scan: 1 ok" in capsys.readouterr().out
     shutil.move("study/first", "first")
     add_person("second", 1)
-    assert icnet(line) == 0 and "1 scans of other runs" in capsys.readouterr().err
+    assert icnet(line) == 0 and "1 scan of other runs" in capsys.readouterr().err
     shutil.move("first", "study/renamed")
     assert icnet(line) == 0 and registered == ["t1", "second_t1"]
     assert icnet("apply out --labels 'study/*/t1_seg.nii.gz' --output moved") == 0

@@ -336,11 +336,13 @@ def test_torchrun_trains_and_evaluates_with_two_processes(dataset, tmp_path):
         "--nproc-per-node=2",
     ]
     folders = {"dataset_dir": dataset, "output_dir": tmp_path / "two"}
+    said = ""
     for arguments in (
         command("train_paper", **folders, **SMALL_ICNET, **SHORT, bfloat16=False),
         command("evaluate", **folders),
     ):
-        subprocess.run([*launcher, *arguments], check=True, timeout=300)
+        said += subprocess.check_output([*launcher, *arguments], text=True, timeout=300)
+    assert [said.count(line) for line in ("Training ICNet at", "The split has", "Scoring the")] == [1, 1, 1]
     assert json.loads((tmp_path / "two/run.json").read_text())["config"]["processes"] == 2
     assert [row["method"] for row in read_rows(tmp_path / "two/evaluation/pairs.csv")][::2] == [
         "run",
