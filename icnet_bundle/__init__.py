@@ -6,7 +6,7 @@ The public names load on first use, so that the command line pays only for what 
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "EDWInferer": "inferers",

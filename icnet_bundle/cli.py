@@ -78,8 +78,9 @@ def run(words: Sequence[str], owns_process: bool = False) -> int:
         # Threads that share a core wait for each other. A long job must not go by the load of one moment, though.
         threads, cores = options.pop("threads", None), idle_cores() if name == "register" else math.inf
         if owns_process:
-            has_spare_core = name == "register" and min(threads or cores, cpu_quota()) >= 2
-            load_libraries(REGISTRATION_BYTES * has_spare_core)
+            deforms = name == "register" and options.get("transform", "deformable") == "deformable"
+            has_spare_core = min(threads or cores, cpu_quota()) >= 2
+            load_libraries(REGISTRATION_BYTES * (deforms and has_spare_core), "model" not in options)
         limit_threads(threads, cores)
         return _register(**options) if name == "register" else _study(name, **options)
     except InputError as error:

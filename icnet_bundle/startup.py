@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NoReturn
@@ -17,11 +17,16 @@ from .process import keep_freed_memory
 # Long enough to bridge the gap between two tensor operations, and short enough to yield to another process.
 IDLE_SPINS = 20_000
 BLOCK_BYTES = 16 << 20
+COMPILING_RULES = "torch._meta_registrations"
 
 
-def load_libraries(spare_bytes: int = 0) -> None:
-    """Tunes and imports torch and nibabel. Meanwhile, another core makes `spare_bytes` of memory ready for use."""
-    spare_bytes *= keep_freed_memory()
+def load_libraries(spare_bytes: int = 0, only_shipped_networks: bool = False) -> None:
+    """Tunes and imports torch and nibabel. Meanwhile, another core makes `spare_bytes` of memory ready for use.
+
+    For `only_shipped_networks` on a CPU, it leaves out torch's rules for compiling, a quarter of its import time.
+    Optimisers and other people's networks may need those.
+    """
+    spare_bytes *= keep_freed_memory() and not _has_address_limit()
     if not spare_bytes:  # Those are huge pages already, which torch's own alignment for them would only fragment.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # NumPy only multiplies 4x4 matrices here, and its idle threads would spin on the cores that torch needs.
@@ -30,10 +35,11 @@ def load_libraries(spare_bytes: int = 0) -> None:
         os.environ.setdefault("GOMP_SPINCOUNT", str(IDLE_SPINS))
     gc.disable()  # An import makes next to no garbage, and looking for it takes a sixth of its time.
     with _faulting_in(spare_bytes):
-        # These serve torch.compile and NIfTI's DICOM extensions, and take a quarter of the time.
-        with _standing_in("torch._meta_registrations", _Postponed("torch._meta_registrations")):
-            import_module("torch")
-        with _standing_in("pydicom", None):
+        with _standing_in(COMPILING_RULES, _Postponed(COMPILING_RULES)) if only_shipped_networks else nullcontext():
+            torch = import_module("torch")
+        if only_shipped_networks and torch.cuda.is_available():
+            import_module(COMPILING_RULES)
+        with _standing_in("pydicom", None):  # nibabel would load it for a kind of extension that we never read.
             import_module("nibabel")
     gc.freeze()
     gc.set_threshold(200_000)
@@ -42,9 +48,15 @@ def load_libraries(spare_bytes: int = 0) -> None:
 
 def exit_now(code: int) -> NoReturn:
     """Ends the process without taking torch apart, which would last a tenth of a second."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
     os._exit(code)
+
+
+def _has_address_limit() -> bool:
+    import resource  # Windows has none.
+
+    return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
 
 
 class _Postponed(ModuleType):

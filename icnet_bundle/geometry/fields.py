@@ -40,8 +40,11 @@ def doubled_slope(volume: Tensor, axis: int) -> Tensor:
     if size == 1:
         return torch.zeros_like(volume)
     slope = torch.empty_like(volume)
-    inner, after, before = slope.narrow(axis, 1, size - 2), *(volume.narrow(axis, n, size - 2) for n in (2, 0))
-    inner.copy_(after - before) if volume.requires_grad else torch.sub(after, before, out=inner)
+    inner, after = slope.narrow(axis, 1, size - 2), volume.narrow(axis, 2, size - 2)
+    if volume.requires_grad:
+        inner.copy_(after - volume.narrow(axis, 0, size - 2))
+    else:
+        torch.sub(after, volume.narrow(axis, 0, size - 2), out=inner)
     for end, start in ((0, 0), (size - 1, size - 2)):
         slope.narrow(axis, end, 1).copy_(2 * volume.narrow(axis, start, 2).diff(dim=axis))
     return slope

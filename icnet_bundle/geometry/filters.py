@@ -35,7 +35,10 @@ def gaussian_blur(volume: Tensor, sigma: ArrayLike) -> Tensor:
 
 
 def sharpen(volume: Tensor, variance: float) -> Tensor:
-    """Undoes a slight blur of this variance in squared voxels, such as the sixth that linear interpolation adds."""
+    """Undoes a slight blur of this variance in squared voxels, such as the sixth that linear interpolation adds.
+
+    A variance down to -0.5 blurs instead, and unlike `gaussian_blur` keeps the values at the edges.
+    """
     padded = F.pad(volume.reshape(1, -1, *volume.shape[-3:]), [1] * 6, "replicate")
     taps = [-variance / 2, 1 + variance, -variance / 2]
     return separable_filter(padded, taps, taps, taps)[..., 1:-1, 1:-1, 1:-1].reshape(volume.shape)

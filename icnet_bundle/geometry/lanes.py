@@ -60,7 +60,11 @@ def _lanes() -> ThreadPoolExecutor:
                 torch.set_num_threads(share)
             both.wait()
 
-        _this_thread.lanes, _this_thread.started_for = ThreadPoolExecutor(2, "icnet"), (os.getpid(), threads)
-        list(_this_thread.lanes.map(start, shares))
-        torch.set_num_threads(threads)  # The latest setting is also that of any new thread.
+        _this_thread.lanes = ThreadPoolExecutor(2, "icnet")
+        try:
+            list(_this_thread.lanes.map(start, shares))
+        finally:
+            both.abort()  # If only one could be started, it must not wait for ever.
+            torch.set_num_threads(threads)  # The latest setting is also that of any new thread.
+        _this_thread.started_for = os.getpid(), threads
     return _this_thread.lanes

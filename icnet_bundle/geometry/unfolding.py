@@ -22,7 +22,7 @@ def tight_voxels(field: Tensor, least_determinant: float = 0.0) -> Tensor:
     found = [field.new_zeros(0, dtype=torch.long)]
     for rows in slabs(field.shape[1:], field.device):
         start = max(rows.start - 1, 0)
-        part, own = field[:, start : rows.stop + 1], slice(rows.start - start, rows.stop - start)
+        part, own = field.detach()[:, start : rows.stop + 1], slice(rows.start - start, rows.stop - start)
         sides = [[side[:, own] for side in _one_sided(part, 0)], *(_one_sided(part[:, own], axis) for axis in (1, 2))]
         least = _least_determinant(sides).flatten()
         found.append((~(least > least_determinant)).nonzero()[:, 0] + rows.start * field[0, 0].numel())

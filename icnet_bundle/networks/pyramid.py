@@ -32,7 +32,7 @@ def _both_ways(velocity: Tensor) -> Tensor:
 
 def _warped(features: Tensor, field: Tensor) -> Tensor:
     voxels = field + voxel_coordinates(field)
-    if not torch.jit.is_scripting():
+    if not torch.jit.is_scripting() and not torch.jit.is_tracing():
         return sample_features(features, voxels)
     return sample(features, voxels)
 

@@ -22,7 +22,7 @@ def corners(voxels: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     A point outside counts as the nearest one inside. Each side of `shape` must have at least two voxels.
     """
     inside = [along.clamp(0, size - 1) for along, size in zip(voxels, shape, strict=True)]
-    x, y, z = (along.detach().int().clamp_(max=size - 2) for along, size in zip(inside, shape, strict=True))
+    x, y, z = (along.detach().int().clamp_(0, size - 2) for along, size in zip(inside, shape, strict=True))
     two = torch.arange(2, dtype=torch.int32, device=voxels.device)
     offsets = (two[:, None, None] * shape[1] + two[:, None]) * shape[2] + two
     first = z.add(y, alpha=shape[2]).add_(x, alpha=shape[1] * shape[2])

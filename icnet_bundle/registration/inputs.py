@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..geometry import Image, regrid
-from ..geometry.lanes import side_by_side
 from ..io import ImageSource, read_image, read_lesion, read_mask
 
 SIDES = ("fixed", "moving")
@@ -19,15 +18,14 @@ ROLES = (*SIDES, *(f"{side}_{part}" for part in ("mask", "lesion") for side in S
 
 def read_inputs(sources: Mapping[str, ImageSource | None]) -> dict[str, Image]:
     """Those of the `ROLES` that are given, with each mask and lesion on its image's grid."""
-    for side in SIDES:
-        if side in sources and sources[side] is None:
+    images: dict[str, Image] = {}
+    for role in ROLES:
+        side, _, part = role.partition("_")
+        if (source := sources.get(role)) is not None:
+            image = READERS[part](source)
+            images[role] = image if not part or image.grid.matches(images[side].grid) else _on(image, images[side])
+        elif not part and role in sources:
             raise InputError(f"the {side} image is missing")
-    given = {role: source for role in ROLES if (source := sources.get(role)) is not None}
-    read = side_by_side(lambda role: READERS[role.partition("_")[2]](given[role]), given, torch.device("cpu"))
-    images = dict(zip(given, read, strict=True))
-    for role, image in images.items():
-        if not image.grid.matches((scan := images[role.partition("_")[0]]).grid):
-            images[role] = _on(image, scan)
     return images
 
 

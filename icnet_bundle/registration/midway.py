@@ -27,7 +27,7 @@ class Midway:
     Attributes:
         half: half of the deformation, (3, X, Y, Z) in mm on a grid along the space's axes. None for no deformation.
         decisions: what the stages so far have found or chosen, for later stages and for the report.
-        predicted: gives both fields of the network's first pass, (6, X, Y, Z) in voxels of their grid.
+        predicted: gives both fields of one whole pass of the network, (6, X, Y, Z) in voxels of their grid.
         measured: keeps `agreement` for as long as the pair lies as it does.
     """
 

@@ -22,7 +22,7 @@ class NetworkStage:
         zoom: above 1, the network sees smaller voxels than it was trained on, and so finer detail. Below 1 it has
             less to do.
         mirrored: whether the pass is averaged with one on the pair's mirror image.
-        coarse: whether `PyramidICNet` leaves out its finest level, which is over half of its work.
+        coarse: whether the default model leaves out its finest level, which is over half of its work.
     """
 
     zoom: float = 1.0
@@ -36,7 +36,7 @@ class NetworkStage:
         if model.name != "default":  # A model that the user chose always runs, and runs as it was trained.
             is_known = model.settings.alignment == "brain" and model.settings.refine
             stage = self if is_known else NetworkStage()
-            return job.predictor(midway, stage.zoom, stage.mirrored, stage.coarse).decided(network="used")
+            return job.predictor(midway, stage.zoom, stage.mirrored).decided(network="used")
         if midway.decisions.get("one_person"):
             return midway.decided(network="not used, since it would add differences that one person cannot have")
         if not (midway.fixed.has_brain and midway.moving.has_brain):

@@ -3,14 +3,15 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..geometry import Image, compose, invert, resize_field, warp
+from ..geometry import Grid, Image, compose, invert, resize_field, warp
+from ..geometry.filters import sharpen
 from ..geometry.precision import full_precision
 from ..networks.pyramid import PyramidICNet
 from ..preprocessing.intensity import normalise
@@ -19,6 +20,8 @@ from .model import Model
 from .view import View
 
 Inferer = Callable[[Tensor, nn.Module], Any]
+Fields = Callable[[], Tensor]
+RIPPLE_VARIANCE = 0.45  # in squared voxels
 
 
 class Predictor:
@@ -42,26 +45,16 @@ class Predictor:
             # What a scan doesn't know is copied from the other, so that nothing there asks to move.
             images = torch.where(confidences > 0.99, images, images.flip(0) * (confidences.flip(0) > 0.99))
         inputs = normalise(images, self.settings.normalisation)[None]
-        fields = cache(partial(self._fields, network, inputs, zoom))
-
-        def half_for(inputs: Tensor, fields: Callable[[], Tensor]) -> Tensor:
-            if type(network) is not PyramidICNet or any(n % 8 for n in grid.shape) or self._tiler(inputs, zoom):
-                return _half_of(fields())
-            to_fixed, to_moving = network.halfway(inputs, skipped=int(coarse)).chunk(2)
-            return resize_field(_centred(to_fixed, to_moving), list(grid.shape))[0]
-
-        half = half_for(inputs, fields)
+        half, predicted = self._pass(network, inputs, zoom, coarse)
         if mirrored:
-            opinion = half_for(inputs.flip(2), partial(self._fields, network, inputs.flip(2), zoom)).flip(1)
+            opinion = self._pass(network, inputs.flip(2), zoom, coarse)[0].flip(1)
             opinion[0].neg_()
             half = half.lerp(opinion, 0.5)
         if midway.half is not None:
             # Each side now reads the earlier field at its own end, which also shifts the midway point a little.
             half = _centred(*(compose(sign * half[None], sign * before[None]) for sign in (-1, 1)))[0]
-        in_fixed_world = grid.moved(midway.to_fixed)
-        return replace(
-            midway.deformed(half, grid), predicted=midway.predicted or (lambda: Image(fields(), in_fixed_world))
-        )
+        first = midway.predicted or partial(_on_grid, predicted, grid.moved(midway.to_fixed))
+        return replace(midway.deformed(half, grid), predicted=first)
 
     def tiling(self) -> dict[str, Any]:
         """The settings in which a caller's inferer differs from the model's own."""
@@ -75,11 +68,20 @@ class Predictor:
         }
         return {key: value for key, value in given.items() if value != own[key]}
 
-    @full_precision()
-    def _fields(self, network: nn.Module, inputs: Tensor, zoom: float) -> Tensor:
-        """The forward and the backward field, (6, X, Y, Z) in voxels."""
-        tiler = self._tiler(inputs, zoom)
-        return (tiler(inputs, network) if tiler else network(inputs))[0].float()
+    def _pass(self, network: nn.Module, inputs: Tensor, zoom: float, coarse: bool) -> tuple[Tensor, Fields]:
+        """`Midway.half` (3, X, Y, Z) in voxels, and what gives both of the network's fields if they are wanted."""
+        size, tiler = list(inputs.shape[2:]), self._tiler(inputs, zoom)
+        is_hooked = network._forward_hooks or network._forward_pre_hooks
+        if (
+            type(network) is PyramidICNet
+            and self.settings.refine
+            and not (tiler or is_hooked or any(n % 8 for n in size))
+        ):
+            half = resize_field(_centred(*network.halfway(inputs, skipped=int(coarse)).chunk(2)), size)[0]
+            # The finest ripple is noise, which would only fold. The descent finds the detail again.
+            return sharpen(half, -RIPPLE_VARIANCE), partial(network, inputs)
+        fields = tiler(inputs, network) if tiler else network(inputs)
+        return _half_of(fields[0].float()), partial(torch.as_tensor, fields)
 
     def _tiler(self, inputs: Tensor, zoom: float) -> Inferer | None:
         """None if one window holds the inputs. Any blending leaves that as it is, and MONAI is slow to import."""
@@ -99,6 +101,11 @@ class Predictor:
         inferer = copy.copy(inferer)
         inferer.roi_size, inferer.roi_weight_map = window.tolist(), None  # a cached map fits only the whole window
         return inferer
+
+
+@full_precision()
+def _on_grid(fields: Fields, grid: Grid) -> Image:
+    return Image(fields()[0].float(), grid)
 
 
 def _centred(to_fixed: Tensor, to_moving: Tensor) -> Tensor:

@@ -149,7 +149,7 @@ class Registered(Result):
 
     def save(self, folder: PathLike, overwrite: bool = False) -> Path:
         with staged_result(folder, self.identity, overwrite, self.record.sources) as staged:
-            # These three share their own work between the lanes. The files then take one lane each.
+            # These three keep all threads busy by themselves. The picture and the files do not.
             inverse, warped, jacobian = self.inverse, self.warped, self.jacobian
 
             def draw() -> None:
@@ -164,7 +164,7 @@ class Registered(Result):
                 partial(write_image, staged / "warped.nii.gz", warped),
                 lambda: write_image(staged / BRAIN_MASK, self.brain_mask),
             ]
-            side_by_side(lambda write: write(), writes, torch.device("cpu"))
+            side_by_side(lambda write: write(), writes, jacobian.device)
             write_affine(staged / "affine.mat", self.affine)
             write_json(staged / "report.json", self.report)
         return Path(folder)

@@ -27,7 +27,7 @@ class Result(ABC):
         warped: the moving image on the fixed grid, in its own intensities, resampled once.
         brain_mask: the inside of the moving scan's skull, on the moving grid.
         report: the content of `report.json`.
-        predicted: both fields as the network gave them, (6, X, Y, Z) in voxels of their grid. They are not stored.
+        predicted: both fields of one whole pass of the network, (6, X, Y, Z) in voxels of their grid. Not stored.
     """
 
     affine: np.ndarray

@@ -1,5 +1,6 @@
 """What each stage must achieve. These fail if a stage is switched off."""
 
+import pickle
 from dataclasses import dataclass, replace
 
 import nibabel as nib
@@ -13,7 +14,7 @@ from icnet_bundle.errors import InputError
 from icnet_bundle.geometry import Image, apply_matrix, gaussian_blur
 from icnet_bundle.geometry.regridding import block_average
 from icnet_bundle.io import RESULT_FILES, write_affine
-from icnet_bundle.registration import AffineStage, DescentStage, Result, preset_stages, registrar
+from icnet_bundle.registration import AffineStage, DescentStage, Model, NetworkStage, Result, preset_stages, registrar
 from icnet_bundle.transforms import DisplacementField
 
 ON = grid((2.5, 2.5, 2.5))
@@ -41,6 +42,17 @@ def points_in(image):
 def test_the_descent_improves_on_the_network(pair, usual):
     assert 1 - usual.similarity["after"] < 0.93 * (1 - without(DescentStage)(*pair).similarity["after"])
     assert usual.report["decisions"]["network"] == "used" and not usual.report["decisions"]["one_person"]
+
+
+def test_a_result_can_be_handed_to_another_process_with_its_networks_fields(usual):
+    copy = pickle.loads(pickle.dumps(usual))
+    assert copy.predicted.data.shape[0] == 6 and torch.equal(copy.forward.displacement, usual.forward.displacement)
+
+
+def test_a_hook_on_the_network_takes_effect(pair):
+    registrar = Registrar(stages=[AffineStage(), NetworkStage(zoom=0.4)], model=Model(Model.load().network))
+    registrar.model.network.register_forward_hook(lambda _, __, fields: 0 * fields)
+    assert not registrar(*pair).midway.half.data.any()
 
 
 def test_swapping_the_scans_inverts_the_result(pair, usual):
