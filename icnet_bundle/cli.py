@@ -75,13 +75,14 @@ def run(words: Sequence[str], owns_process: bool = False) -> int:
             COMMANDS[name].print_help()
             return 0
         options = COMMANDS[name].parse(rest)
-        # Threads that share a core wait for each other. A long job must not go by the load of one moment, though.
-        threads, cores = options.pop("threads", None), idle_cores() if name == "register" else math.inf
+        threads = options.pop("threads", None)
         if owns_process:
             deforms = name == "register" and options.get("transform", "deformable") == "deformable"
-            has_spare_core = min(threads or cores, cpu_quota()) >= 2
-            load_libraries(REGISTRATION_BYTES * (deforms and has_spare_core), "model" not in options)
-        limit_threads(threads, cores)
+            has_spare_core = deforms and min(threads or idle_cores(), cpu_quota()) >= 2
+            load_libraries(REGISTRATION_BYTES * has_spare_core, "model" not in options)
+        # Threads that share a core wait for each other. Processes that start together see each other only by now.
+        # A long job must not go by the load of one moment, though.
+        limit_threads(threads, idle_cores() if name == "register" else math.inf)
         return _register(**options) if name == "register" else _study(name, **options)
     except InputError as error:
         _complain(str(error))

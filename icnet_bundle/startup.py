@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from .process import keep_freed_memory
 
 # Long enough to bridge the gap between two tensor operations, and short enough to yield to another process.
-IDLE_SPINS = 20_000
+IDLE_SPINS = 1000
 BLOCK_BYTES = 16 << 20
 COMPILING_RULES = "torch._meta_registrations"
 
