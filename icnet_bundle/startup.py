@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 from .process import keep_freed_memory
 
-# Long enough to bridge the gap between two tensor operations, and short enough to yield to another process.
-IDLE_SPINS = 1000
+# An idle thread that spins for longer bridges more gaps between tensor operations, but holds up other processes.
+SPINS_WHEN_ALONE, SPINS_OTHERWISE = 20_000, 1000
 BLOCK_BYTES = 16 << 20
 COMPILING_RULES = "torch._meta_registrations"
 
@@ -23,6 +23,7 @@ COMPILING_RULES = "torch._meta_registrations"
 def load_libraries(spare_bytes: int = 0, only_shipped_networks: bool = False) -> None:
     """Tunes and imports torch and nibabel. Meanwhile, another core makes `spare_bytes` of memory ready for use.
 
+    Ask for those only in a short job that has found idle cores.
     For `only_shipped_networks` on a CPU, it leaves out torch's rules for compiling, a quarter of its import time.
     Optimisers and other people's networks may need those.
     """
@@ -32,7 +33,7 @@ def load_libraries(spare_bytes: int = 0, only_shipped_networks: bool = False) ->
     # NumPy only multiplies 4x4 matrices here, and its idle threads would spin on the cores that torch needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", str(IDLE_SPINS))
+        os.environ.setdefault("GOMP_SPINCOUNT", str(SPINS_WHEN_ALONE if spare_bytes else SPINS_OTHERWISE))
     gc.disable()  # An import makes next to no garbage, and looking for it takes a sixth of its time.
     with _faulting_in(spare_bytes):
         with _standing_in(COMPILING_RULES, _Postponed(COMPILING_RULES)) if only_shipped_networks else nullcontext():
