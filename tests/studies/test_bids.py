@@ -1,6 +1,7 @@
 """`icnet bids`, read back by pybids, nitransforms and ITK."""
 
 import csv
+import gzip
 import re
 import shutil
 import threading
@@ -58,7 +59,11 @@ def study(finished, tmp_path, monkeypatch):
 
 def tree(folder):
     files = [path for path in Path(folder).rglob("*") if path.is_file()]
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+    # The same content is not always compressed into the same bytes.
+    return {
+        path.relative_to(folder).as_posix(): (gzip.decompress if path.suffix == ".gz" else bytes)(path.read_bytes())
+        for path in files
+    }
 
 
 def group(template=TEMPLATE):
