@@ -57,7 +57,7 @@ def central_slope(volume: Tensor, axis: int) -> Tensor:
 
 def divergence(field: Tensor) -> Tensor:
     """Of one (3, X, Y, Z) field, by central differences."""
-    return central_slope(field[0], 0).add_(central_slope(field[1], 1)).add_(central_slope(field[2], 2))
+    return doubled_slope(field[0], 0).add_(doubled_slope(field[1], 1)).add_(doubled_slope(field[2], 2)).mul_(0.5)
 
 
 def cross(a: list[Tensor], b: list[Tensor]) -> list[Tensor]:

@@ -12,6 +12,11 @@ from .blocks import UNet, conv, conv_block
 from .sparse_sampling import sample_features
 
 
+def _as_batch(pair: Tensor) -> Tensor:
+    """All the fixed images and then all the moving ones, centred for the encoder."""
+    return torch.cat([pair[:, :1], pair[:, 1:]]) - 0.5
+
+
 def _swapped(both: Tensor) -> Tensor:
     return both.roll(both.shape[0] // 2, 0)
 
@@ -177,7 +182,7 @@ class PyramidICNet(nn.Module):
 
         This is less work than `forward`, for sizes that are multiples of 8. Each `skipped` level halves their size.
         """
-        encoded = self.encoder(torch.cat([pair[:, :1], pair[:, 1:]]) - 0.5, skipped)
+        encoded = self.encoder(_as_batch(pair), skipped)
         from_middle = pair.new_zeros([2 * pair.shape[0], 3, 1, 1, 1])
         for level in self.levels:
             if len(encoded) > 0:
@@ -193,7 +198,7 @@ class PyramidICNet(nn.Module):
             (2B, 64 | 48 | 16, ...) of all the fixed images and then all the moving ones. Unless `both_ways`, the
             last level gives only the forward field, which is less work.
         """
-        encoded = self.encoder(torch.cat([pair[:, :1], pair[:, 1:]]) - 0.5)
+        encoded = self.encoder(_as_batch(pair))
         from_middle = pair.new_zeros([2 * pair.shape[0], 3, 1, 1, 1])
         to_middle = from_middle
         fields = []

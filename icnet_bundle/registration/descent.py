@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..geometry import Grid, Image, box_mean, gaussian_blur, regrid
-from ..geometry.fields import dot, doubled_slope
+from ..geometry.fields import divergence, dot, doubled_slope
 from ..geometry.slabs import slabs, stencil
 from .checks import agreement
 from .comparability import comparable, without_false_differences
@@ -189,10 +189,10 @@ def _pooled(force: Tensor, sigma: float) -> Tensor:
 
 def _relaxed(half: Tensor, bulk: float, shear: float) -> Tensor:
     """After one step of an elastic body towards rest. `bulk` evens out its swelling, and `shear` all strain."""
-    swelling = doubled_slope(half[0], 0).add_(doubled_slope(half[1], 1)).add_(doubled_slope(half[2], 2))
+    swelling = divergence(half)
     relaxed = torch.empty_like(half)
     for axis in range(3):
-        torch.add(half[axis], doubled_slope(swelling, axis), alpha=min(bulk, 0.3) / 4, out=relaxed[axis])
+        torch.add(half[axis], doubled_slope(swelling, axis), alpha=min(bulk, 0.3) / 2, out=relaxed[axis])
     for axis in (1, 2, 3):
         strain = relaxed.diff(dim=axis)
         # The stiffness rises steeply with the strain, which keeps most folds from forming.
